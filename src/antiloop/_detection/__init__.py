@@ -1,0 +1,1 @@
+"""Deciding whether text or tool calls repeat. No I/O, no async, no framework."""
