@@ -1,0 +1,1 @@
+"""Published detection methods, offered as opt-in rules."""
