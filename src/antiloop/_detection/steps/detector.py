@@ -58,8 +58,7 @@ class StepDetector:
 
     def _find(self, key: _Key) -> Loop | None:
         for stretch, distinct in _stretches(self._newest_first, key):
-            rounds = _rounds(stretch, len(distinct))
-            period = len(stretch) // rounds
+            rounds, period = _rounds(stretch, len(distinct))
             if rounds >= _FEWEST_ROUNDS and rounds >= self._rounds_needed(distinct, period, key):
                 return Loop(
                     kind=_kind(distinct, key),
@@ -98,15 +97,17 @@ def _stretches(newest_first: Iterable[Step], key: _Key) -> Iterator[tuple[list[i
     yield keys, list(distinct.values())
 
 
-def _rounds(keys: list[int], distinct: int) -> int:
-    """How often all the steps come round, in any order. Slow progress (1, 1, 1, 2, 2, 2) is a single round."""
-    rounds, met = 0, set()
-    for key in keys:
+def _rounds(keys: list[int], distinct: int) -> tuple[int, int]:
+    """How often all the steps come round, in any order, and the mean length of a round.
+
+    Slow progress (1, 1, 1, 2, 2, 2) is a single round.
+    """
+    rounds, covered, met = 0, 0, set()
+    for position, key in enumerate(keys, 1):
         met.add(key)
         if len(met) == distinct:
-            rounds += 1
-            met.clear()
-    return rounds
+            rounds, covered, met = rounds + 1, position, set()
+    return rounds, round(covered / rounds)
 
 
 def _kind(steps: list[Step], key: _Key) -> str:
