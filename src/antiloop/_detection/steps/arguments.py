@@ -11,22 +11,20 @@ from antiloop._detection.steps.outcome import Outcome
 _LONGEST_COMMAND = 500
 _LONGEST_ACKNOWLEDGEMENT = 80
 # From here on a number is a date, a time or an id.
-_LARGEST_EXTENT = 10_000_000
+_LARGEST_AMOUNT = 10_000_000
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _BOOKKEEPING = re.compile(r"\b(?:timeout|retry|retries|tries|attempts?|nonce|cache ?bust\w*)\b")
-_REMARK = re.compile(r"reason|reasoning|explanation|thought|rationale|justification|trace id")
-_EXTENT = re.compile(
-    r"\b(?:limit|max\w*|top|count|depth|length|lines|chars|bytes|results|context|window|verbos\w+|wait|delay|offset"
-    r"|skip|end|iteration|counter|(?:batch|buffer|chunk) size)\b"
-)
+_REMARK = re.compile(r"reason|reasoning|explanation|rationale|justification|trace id")
+_LIMIT = re.compile(r"\b(?:limit|max\w*|top|depth|context|verbos\w+|wait|yield|delay|(?:batch|buffer|page) size)\b")
+_RANGE = re.compile(r"\b(?:count|length|lines|chars|bytes|results|window|offset|skip|end|iteration|counter)\b")
 _PAGE = re.compile(r"\b(?:page|start|cursor)\b")
 _SUBJECT = re.compile(r"\b(?:id|port|price|year|month|week|day|hour|date)\b")
 _SETTING_IN_TEXT = re.compile(
     r"(\b(?:timeout|limit|attempt|retry|retries|sleep|max[-_]?[a-z]*|(?:head|tail|log) -n?)[ =:#]{0,2}| -[ABC] ?)\d+",
     re.IGNORECASE,
 )
-_READS = re.compile(r"\b(?:read|get|list|fetch|view|search|grep|find|query|tail|cat)\b")
+_READS = re.compile(r"\b(?:read|get|list|fetch|view|search|grep|find|query|tail|cat|ls|show|lookup|retrieve|inspect)\b")
 _WRITES = re.compile(r"\b(?:set|write|add|append|insert|update|edit|replace|patch|delete|remove|create|put|upload)\b")
 # Doing these again is how they are used, and their answer says nothing about the effect.
 _REPEATABLE = re.compile(r"\b(?:sleep|wait|poll|scroll|press|keypress|next|undo)\b")
@@ -40,43 +38,41 @@ def is_repeatable(tool: str, args_text: str) -> bool:
 
 def essential_arguments(tool: str, args: object, result: str, outcome: Outcome) -> object:
     """The arguments without those whose change, given this result, is no new attempt."""
-    if _is_acknowledged(_words(tool), result, outcome):
+    tool = _words(tool)
+    if _WRITES.search(tool) and not outcome.failed:
         # Every write is answered alike, so nearly any argument may be what tells two of them apart.
         return _without_bookkeeping(args) if isinstance(args, dict) else args
-    return _without_tuning(args, outcome)
-
-
-def _is_acknowledged(tool: str, result: str, outcome: Outcome) -> bool:
-    if outcome.failed:
-        return False
     terse = outcome in (Outcome.DATA, Outcome.WAITING) and len(result) <= _LONGEST_ACKNOWLEDGEMENT
-    return bool(_WRITES.search(tool)) or ((terse or outcome is Outcome.DONE) and not _READS.search(tool))
+    if (terse or outcome is Outcome.DONE) and not _READS.search(tool):
+        return _without_tuning(args, [_LIMIT])  # it may have acted on that page or offset
+    if outcome is Outcome.NO_MATCH:
+        return _without_tuning(args, [_LIMIT, _RANGE])  # searching page after page is work
+    return _without_tuning(args, [_LIMIT, _RANGE, _PAGE])
 
 
 def _without_bookkeeping(args: dict[Any, object]) -> dict[Any, object]:
     return {name: value for name, value in args.items() if not _BOOKKEEPING.search(_words(name))}
 
 
-def _without_tuning(value: object, outcome: Outcome) -> object:
+def _without_tuning(value: object, knobs: list[re.Pattern[str]]) -> object:
     if isinstance(value, str) and len(value) <= _LONGEST_COMMAND:
         return _SETTING_IN_TEXT.sub(r"\1", " ".join(value.split()).rstrip(" .!?"))
     if not isinstance(value, dict):
         return value
+    # A stated reason is beside the point only if another text says what the call is about.
+    has_subject = sum(isinstance(item, str) for item in value.values()) > 1
     return {
-        name: _without_tuning(item, outcome)
+        name: _without_tuning(item, knobs)
         for name, item in _without_bookkeeping(value).items()
-        if not _is_extent(_words(name), item, outcome) and not (len(value) > 1 and _REMARK.fullmatch(_words(name)))
+        if not _is_knob(_words(name), item, knobs) and not (has_subject and _REMARK.fullmatch(_words(name)))
     }
 
 
-def _is_extent(name: str, value: object, outcome: Outcome) -> bool:
+def _is_knob(name: str, value: object, knobs: list[re.Pattern[str]]) -> bool:
     if isinstance(value, str) and value.isdecimal():
         value = float(value)
-    if not isinstance(value, int | float) or value >= _LARGEST_EXTENT or _SUBJECT.search(name):
-        return False
-    if _PAGE.search(name):
-        return outcome is not Outcome.NO_MATCH  # searching page after page is work
-    return bool(_EXTENT.search(name))
+    is_amount = isinstance(value, int | float) and value < _LARGEST_AMOUNT
+    return is_amount and not _SUBJECT.search(name) and any(knob.search(name) for knob in knobs)
 
 
 def _words(name: object) -> str:

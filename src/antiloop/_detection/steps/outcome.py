@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 # A result announces its outcome, and carries its ids, at one end. This much of each end is read.
 _OUTCOME_EDGE = 200
-_MASKED_EDGE = 1_000
+_MASKED_EDGE = 500
 
 
 class Outcome(Enum):
@@ -25,7 +25,7 @@ class Outcome(Enum):
 
 
 _CLUES = re.compile(
-    r"""\b(?:
+    r"""\b(?=\w)(?:
       (?P<misleading>(?:no|0|without)\ (?:errors?|failures?|failed)|not\ running|running\ (?:\d+\ )?tests?
         |(?:errors?|failures?|failed)\W{1,4}(?:0|null|none|false)|errors?"?:\ ?(?=\[]|""))
     | (?P<FAILED>\w*error|errors|\w*exception|fail(?:ed|ures?|s)?|traceback|fatal|denied|forbidden|unauthori[sz]ed
@@ -46,22 +46,24 @@ _BUSY = re.compile(r"\b(?:429|50[234]|timed? ?out|rate.limit|too many|unavailabl
 _EMPTY_COLLECTION = re.compile(r'\[]|{}|{\s*"\w+":\s*\[][^\[]*')
 
 _REQUEST_DETAILS = re.compile(
-    r"""\b(?:request|req|trace|correlation|span|call)[-_ ]?id\W{1,4}[\w-]+
-    | \b(?:took|in|latency)(?:_ms)?\W{1,4}(?:\d+\.\d+\ ?(?:m?s|sec\w*)|\d+\ ?ms)\b
-    | \b(?:took|latency|duration)(?:_ms)?":\ ?[\d.]+""",
-    re.VERBOSE | re.IGNORECASE,
+    r"""\b(?:
+      (?:request|req|trace|correlation|span|call)[-_ ]?id\W{1,4}[\w-]+
+    | (?:took|in|latency)(?:_ms)?\W{1,4}(?:\d+\.\d+\ ?(?:m?s|sec\w*)|\d+\ ?ms)\b
+    | (?:took|latency|duration)(?:_ms)?":\ ?[\d.]+
+    )""",
+    re.VERBOSE,
 )
 _IDS_AND_TIMES = re.compile(
-    r"""(?<![a-z\d])(?:
+    r"""(?<![a-z\d])(?=[a-z\d])(?:
       [0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}
-    | \d{4}-\d\d-\d\d(?:T(?=\d))?(?:\d\d:[\d:.]+Z?)? | \d\d?:\d\d(?::[\d.,]+)?Z?
+    | \d{4}-\d\d-\d\d(?:t(?=\d))?(?:\d\d:[\d:.]+z?)? | \d\d?:\d\d(?::[\d.,]+)?z?
     | \d+(?:\.\d+)?\ ?(?:ms|s|secs?|seconds?)\b
     | (?:id|request|req|ref|reference|trace|incident|ticket|attempt|try|retry|pid|time|timestamp|ts|retry.after)
       \W{1,4}[a-z_-]*\d[\w.-]*
     | req_\w+
     | (?=[a-z]*\d)[a-z\d]{6,}\b(?!\ (?:bytes|rows|of)\b)(?:\.\d+)? | [a-f]{8,}\b
     )""",
-    re.VERBOSE | re.IGNORECASE,
+    re.VERBOSE,
 )
 
 
@@ -89,5 +91,5 @@ def without_bookkeeping(result: str, outcome: Outcome) -> str:
     if len(result) > 2 * _MASKED_EDGE:
         head, tail = (without_bookkeeping(edge, outcome) for edge in (result[:_MASKED_EDGE], result[-_MASKED_EDGE:]))
         return head + result[_MASKED_EDGE:-_MASKED_EDGE] + tail
-    result = _REQUEST_DETAILS.sub("#", result)
+    result = _REQUEST_DETAILS.sub("#", result.lower())
     return result if outcome in (Outcome.WAITING, Outcome.DONE, Outcome.DATA) else _IDS_AND_TIMES.sub("#", result)
