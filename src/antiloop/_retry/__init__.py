@@ -1,0 +1,1 @@
+"""Running a call again after a loop."""

@@ -1,0 +1,1 @@
+"""What a request is sampled with, and how that changes after a loop. No I/O, no framework."""

@@ -1,0 +1,202 @@
+"""A model's streamed HTTP response, with its bytes read on their way to the SDK. Works on httpx and httpx2."""
+
+import asyncio
+import json
+import sys
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Future
+from functools import cache
+from typing import Any
+
+from antiloop._sampling.providers import Provider, chat_provider
+from antiloop._sampling.settings import Sampling
+from antiloop._service.background import EventLoop
+from antiloop._service.error import RepetitionError
+from antiloop._service.log import log_fault
+from antiloop._service.scope import Labels
+from antiloop._service.watch import Watch
+from antiloop._streams.readers import labels_of
+from antiloop._streams.wire.body import Body
+
+_ENDPOINTS: dict[str, Provider] = {
+    "/completions": "openai-compatible",
+    "/responses": "openai-responses",
+    "/messages": "anthropic",
+    ":streamRawPredict": "anthropic",
+    "/api/chat": "ollama",
+    "/api/generate": "ollama",
+    ":streamGenerateContent": "gemini",
+}
+_STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
+
+
+def provider_of(response: Any) -> Provider | None:
+    """Whose streamed generation this is. None for any other traffic, and for one that is read or tapped."""
+    if isinstance(response.stream, Tap):
+        return None
+    if response.status_code != 200 or response.is_stream_consumed or response.request.method != "POST":
+        return None
+    if not response.headers.get("content-type", "").lower().startswith(_STREAM_TYPES):
+        return None
+    path = response.request.url.path.rstrip("/")
+    return next((provider for ending, provider in _ENDPOINTS.items() if path.endswith(ending)), None)
+
+
+class Tap:
+    """Stands in for `response.stream`, so that every scope around the call can close the connection."""
+
+    def __init__(self, response: Any, provider: Provider, watch: Watch, *, reasoning_only: bool) -> None:
+        self._stream = response.stream
+        self._request = response.request
+        self._provider = provider
+        self._watch = watch
+        self._body: Body | None = Body(watch, _decoder(response), reasoning_only=reasoning_only)
+        self._scopes = list(watch.outwards())[1:]
+        self._severed = False
+        for scope in self._scopes:
+            scope.connections.add(self)
+            if isinstance(scope, Watch):
+                scope.sees_wire = True
+
+    def _check(self, data: bytes) -> RepetitionError | None:
+        if (body := self._body) is None:
+            return None
+        try:
+            body.feed(data)
+        except Exception as error:  # The SDK meets the same bytes next, and has its own error for them.
+            log_fault("Reading a streamed response", error)
+            self._body = None
+        if not self._watch.hits:
+            return None
+        return self._watch.judge({**self.labels(), **labels_of(body.culprit), **self._watch.describe()})
+
+    def labels(self) -> Labels:
+        try:
+            request = dict(json.loads(self._request.content))
+            options = dict(request.get("options") or {})
+        except (ValueError, TypeError, RuntimeError):
+            return {}
+        model, provider = str(request.get("model", "")), self._provider
+        if provider == "openai-compatible":
+            provider = chat_provider(model, self._request.url.host)
+        return {"sampling": Sampling.read(options, request, provider=provider)}
+
+    def sever(self) -> "Future[None] | None":
+        raise NotImplementedError
+
+    def _release(self) -> None:
+        for scope in self._scopes:
+            scope.connections.discard(self)
+        self._scopes.clear()
+        self._watch.close()
+        self._body = None
+
+
+class _SyncTap(Tap):
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for data in self._stream:
+                if self._severed:
+                    raise ConnectionAbortedError("antiloop closed this response")
+                if error := self._check(data):
+                    raise error
+                yield data
+        finally:
+            self.close()
+
+    def sever(self) -> None:
+        self._severed = True
+        try:
+            self.close()
+        except Exception as error:
+            log_fault("Closing a response", error)
+
+    def close(self) -> None:
+        self._release()
+        self._stream.close()
+
+
+class _AsyncTap(Tap):
+    def __init__(self, response: Any, provider: Provider, watch: Watch, *, reasoning_only: bool) -> None:
+        super().__init__(response, provider, watch, reasoning_only=reasoning_only)
+        self._loop = EventLoop.current()
+        self._closing: Future[None] | None = None
+        self._chunks: AsyncIterator[bytes] | None = None
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        self._chunks = aiter(self._stream)
+        return self  # type: ignore[return-value]
+
+    async def __anext__(self) -> bytes:
+        assert self._chunks is not None
+        try:
+            data = await self._chunks.__anext__()
+        except StopAsyncIteration:
+            self._stop_if_severed()
+            raise
+        except BaseException:
+            self._stop_if_severed()
+            self._release()
+            raise
+        if self._severed:
+            self._stop_if_severed()
+        if error := self._check(data):
+            await self._close_quietly()
+            raise error
+        return data
+
+    def _stop_if_severed(self) -> None:
+        """Whoever still reads was abandoned. An end would pass for success, and an error would be logged or retried."""
+        if self._severed:
+            on_asyncio = self._loop and self._loop.is_asyncio
+            raise asyncio.CancelledError if on_asyncio else ConnectionAbortedError("antiloop closed this response")
+
+    def sever(self) -> "Future[None] | None":
+        # In a task of its own, the close survives a cancelled consumer and can start from a sync callback.
+        if not self._severed and self._loop:
+            self._severed = True
+            self._closing = self._loop.spawn(self._close_quietly)
+        return self._closing
+
+    async def _close_quietly(self) -> None:
+        try:
+            await self.aclose()
+        except Exception as error:
+            log_fault("Closing a response", error)
+
+    async def aclose(self) -> None:
+        try:
+            await self._stream.aclose()
+        except Exception:
+            self._release()
+            raise
+        # After a cancelled close the connection may still be open, so the scopes keep it.
+        self._release()
+
+
+def install(response: Any, provider: Provider, watch: Watch, *, reasoning_only: bool) -> None:
+    """Put a tap on `response`. The tap owns `watch`, and closes it with the response."""
+    tap = _tap_class(type(response), hasattr(response.stream, "aclose"))
+    response.stream = tap(response, provider, watch, reasoning_only=reasoning_only)
+
+
+@cache
+def _tap_class(response_class: type, is_async: bool) -> type[Tap]:
+    """httpx and httpx2 each insist on their own base class."""
+    package = next(
+        name for base in response_class.__mro__ if (name := base.__module__.split(".")[0]).startswith("httpx")
+    )
+    library = sys.modules[package]
+    return type("Tap", (_AsyncTap, library.AsyncByteStream) if is_async else (_SyncTap, library.SyncByteStream), {})
+
+
+def _decoder(response: Any) -> Any:
+    """A second instance of the client's own decompressor, so that the bytes go on as they came."""
+    encoding = response.headers.get("content-encoding")
+    if not encoding:
+        return None
+    return (
+        type(response)(200, headers={"content-encoding": encoding}, stream=response.stream)
+        ._get_content_decoder()
+        .decode
+    )
