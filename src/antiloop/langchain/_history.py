@@ -1,0 +1,65 @@
+"""An agent's tool calls, read from its messages. With no other state, threads and checkpoints need no handling."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+
+from antiloop._detection.loop import Loop
+from antiloop._detection.policy import Policy
+from antiloop._detection.steps import REPLAY_STEPS, StepDetector
+
+WARNING_KEY = "repetition_warning"
+"""In the `response_metadata` of the answer to a warning: the warning's text."""
+STOP_KEY = "repetition"
+"""In the `response_metadata` of the message that ends an agent: the event, without its sample."""
+
+
+@dataclass(frozen=True)
+class StepLoop:
+    loop: Loop
+    tool: str
+    warned: bool
+    """Whether the model has had a warning since the user's last message."""
+
+
+def find_step_loop(messages: Sequence[BaseMessage], policy: Policy) -> StepLoop | None:
+    """A loop in the calls since the user's last message or the last warning."""
+    turn = messages[_last(messages, lambda message: isinstance(message, HumanMessage)) + 1 :]
+    mark = _last(turn, lambda message: not {WARNING_KEY, STOP_KEY}.isdisjoint(message.response_metadata))
+    detector = StepDetector(policy)
+    for tool, args, result in list(_steps(turn[max(mark, 0) :]))[-REPLAY_STEPS:]:
+        if loop := detector.observe(tool, args, result):
+            return StepLoop(loop, tool, warned=mark >= 0)
+    return None
+
+
+def warning_about(loop: Loop) -> str:
+    return (
+        f"You have done this {loop.repeats} times without getting anywhere:\n{loop.sample}\n"
+        "Do not do it again. Try something different, or answer with what you have. If you repeat it you will be stopped."
+    )
+
+
+def with_earlier_warnings(messages: Sequence[BaseMessage]) -> list[Any]:
+    """Warnings are not stored as messages, but the model goes on seeing each where it was given."""
+    shown: list[BaseMessage] = []
+    for message in messages:
+        if warning := message.response_metadata.get(WARNING_KEY):
+            shown.append(HumanMessage(warning))
+        shown.append(message)
+    return shown
+
+
+def _last(messages: Sequence[BaseMessage], matches: Any) -> int:
+    return next((index for index in reversed(range(len(messages))) if matches(messages[index])), -1)
+
+
+def _steps(messages: Sequence[BaseMessage]) -> Iterator[tuple[str, Any, Any]]:
+    calls: dict[str | None, Any] = {}
+    for message in messages:
+        if isinstance(message, AIMessage):
+            calls = {call["id"]: call for call in (*message.tool_calls, *message.invalid_tool_calls)}
+        elif isinstance(message, ToolMessage) and (call := calls.get(message.tool_call_id)):
+            yield call["name"] or "", call["args"], message.content
