@@ -1,0 +1,5 @@
+"""`antiloop demo`."""
+
+from antiloop._cli.demo.command import add_arguments, run
+
+__all__ = ["add_arguments", "run"]
