@@ -16,7 +16,7 @@ from langchain_core.messages.tool import tool_call_chunk
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
-from pydantic import Field, PrivateAttr
+from pydantic import Field, InstanceOf, PrivateAttr
 
 __all__ = ["ReplayCall", "ReplayChatModel"]
 
@@ -38,7 +38,7 @@ class ReplayCall:
 class ReplayChatModel(BaseChatModel):
     """Streams the next of `outputs` on each call, in token-sized chunks, and the last one from then on."""
 
-    outputs: list[str | AIMessage | list[str]] = Field(min_length=1, repr=False)
+    outputs: list[str | list[str] | InstanceOf[AIMessage]] = Field(min_length=1, repr=False)
     """Text, a list of its chunks, or a message with tool calls or `additional_kwargs["reasoning_content"]`."""
     delay: float = Field(default=0, ge=0)
     """Seconds before each chunk."""

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable, Iterator
+from functools import partial
 from typing import TypeVar
 
 from antiloop._retry import drivers
@@ -35,7 +36,7 @@ async def retry(
         sampling: The settings of the first attempt, and the provider.
         service: The policy and the listeners, also for guards within `call` that have no service.
     """
-    climb = _climb(ladder, sampling, service)
+    climb = _climber(ladder, sampling, service)()
 
     async def attempt(planned: Attempt) -> T:
         if not inspect.isawaitable(result := call(planned.sampling)):
@@ -53,7 +54,7 @@ def retry_sync(
     service: DetectorService | None = None,
 ) -> T:
     """`retry` for a plain function."""
-    climb = _climb(ladder, sampling, service)
+    climb = _climber(ladder, sampling, service)()
     return drivers.run_sync(climb, lambda planned: _checked(call(planned.sampling), climb))
 
 
@@ -66,8 +67,8 @@ def retry_stream(
     read: ReadChunk | None = None,
 ) -> AsyncGenerator[T | RepetitionDetected, None]:
     """Guard `open_stream(sampling)` and yield its chunks. Between attempts, yield the event: discard what you have."""
-    climb = _climb(ladder, sampling, service)
-    return drivers.stream(climb, lambda planned: open_stream(planned.sampling), lambda: Checker(None, read_chunk=read))
+    start = _climber(ladder, sampling, service)
+    return drivers.stream(start, lambda planned: open_stream(planned.sampling), lambda: Checker(None, read_chunk=read))
 
 
 def retry_stream_sync(
@@ -79,18 +80,18 @@ def retry_stream_sync(
     read: ReadChunk | None = None,
 ) -> Generator[T | RepetitionDetected, None, None]:
     """`retry_stream` for a plain iterator."""
-    climb = _climb(ladder, sampling, service)
+    start = _climber(ladder, sampling, service)
     return drivers.stream_sync(
-        climb, lambda planned: open_stream(planned.sampling), lambda: Checker(None, read_chunk=read)
+        start, lambda planned: open_stream(planned.sampling), lambda: Checker(None, read_chunk=read)
     )
 
 
-def _climb(ladder: Ladder | None, sampling: Sampling | None, service: DetectorService | None) -> Climb:
+def _climber(ladder: Ladder | None, sampling: Sampling | None, service: DetectorService | None) -> Callable[[], Climb]:
     ladder = check_type("ladder", ladder, Ladder) or _DEFAULT_LADDER
     if not all(isinstance(model, str) for model in ladder.models):
         raise TypeError("ladder: a step's model must be a name here; model objects work with antiloop.langchain")
     sampling = check_type("sampling", sampling, Sampling) or Sampling()
-    return Climb(ladder, sampling, check_type("service", service, DetectorService))
+    return partial(Climb, ladder, sampling, check_type("service", service, DetectorService))
 
 
 def _checked(result: T, climb: Climb) -> T:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from antiloop._sampling.advance import advance, begin
 from antiloop._sampling.ladder import Ladder
@@ -67,8 +67,12 @@ class Climb(Scope):
         assert self._sampling_of is not None
         return Attempt(self._sampling_of(model), model)
 
-    def retries(self, error: RepetitionError) -> bool:
+    def retries(self, error: BaseException) -> bool:
         """Whether another attempt follows `error`. If so, `attempt` is now that one."""
+        while isinstance(error, BaseExceptionGroup) and error.split(RepetitionError)[1] is None:
+            error = error.exceptions[0]
+        if not isinstance(error, RepetitionError):
+            return False
         if error._ladder is None:
             # It was detected out of this scope's sight, as on another thread.
             error._ladder, will_retry = self._identity, self.plan(cut=True).following is not None
@@ -83,8 +87,8 @@ class Climb(Scope):
         self.service._tally.add("retries")
         return True
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
         self.closed = True

@@ -21,7 +21,7 @@ def run_sync(climb: Climb, call: Callable[[Attempt], T]) -> T:
             try:
                 with climb.entered():
                     return call(climb.attempt)
-            except RepetitionError as error:
+            except Exception as error:
                 if not climb.retries(error):
                     raise
 
@@ -35,14 +35,15 @@ async def run(climb: Climb, call: Callable[[Attempt], Awaitable[T]]) -> T:
             except BaseException as error:
                 # A server with one slot takes the retry only once the loop's connection is gone.
                 await close_async(climb)
-                if not (isinstance(error, RepetitionError) and climb.retries(error)):
+                if not climb.retries(error):
                     raise
 
 
 def stream_sync(
-    climb: Climb, open_stream: Callable[[Attempt], Iterable[T]], checker: Callable[[], Checker]
+    start: Callable[[], Climb], open_stream: Callable[[Attempt], Iterable[T]], checker: Callable[[], Checker]
 ) -> Generator[T | RepetitionDetected, None, None]:
-    with climb:
+    """The climb starts with the first chunk, since only then is a guard around this stream in force."""
+    with start() as climb:
         while True:
             try:
                 with climb.entered():
@@ -57,11 +58,11 @@ def stream_sync(
 
 
 async def stream(
-    climb: Climb,
+    start: Callable[[], Climb],
     open_stream: Callable[[Attempt], AsyncIterable[T] | Awaitable[AsyncIterable[T]]],
     checker: Callable[[], Checker],
 ) -> AsyncGenerator[T | RepetitionDetected, None]:
-    with climb:
+    with start() as climb:
         while True:
             try:
                 with climb.entered():

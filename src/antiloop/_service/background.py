@@ -69,6 +69,9 @@ class EventLoop:
             else:
                 sys.modules["trio"].lowlevel.spawn_system_task(run_on_trio, context=context)
 
+        if (here := EventLoop.current()) and here._native is self._native:
+            start()
+            return done
         return done if self.call_soon(start) else None
 
 

@@ -4,6 +4,7 @@ import itertools
 import uuid
 from collections import deque
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 
 from antiloop._detection.loop import Loop
 from antiloop._detection.policy import Channel
@@ -11,7 +12,7 @@ from antiloop._service.error import RepetitionError
 from antiloop._service.lane import Lane
 from antiloop._service.log import logger
 from antiloop._service.report import Announce, Report, make_event
-from antiloop._service.scope import Labels, Scope
+from antiloop._service.scope import Labels, Plan, Scope
 from antiloop._service.service import DetectorService
 
 MAX_RUNS = 4096
@@ -19,7 +20,7 @@ MAX_RUNS = 4096
 MAX_CALLS = 128
 """Tool calls that one response may interleave. Beyond it the oldest starts afresh."""
 _MAX_REPORTS = 1024
-_SILENT_CHUNKS = 300
+_SILENT_CHUNKS = 100
 
 _serials = itertools.count()
 
@@ -46,17 +47,34 @@ class Watch(Scope):
         self.reports: deque[Report] | None = None
         """Loops that guards within this one have reported."""
         self.event_listener: Announce | None = None
+        self.needs_wire = True
+        """Whether the stream's chunks may lack reasoning that the HTTP response has."""
         self.sees_wire = False
+        self.hidden_cut: RepetitionError | None = None
+        self.ending = False
+        self.stops_quietly = False
         self._runs: dict[Hashable, dict[Hashable, Lane]] = {}
         self._serial = next(_serials)
         self._stream_id: str | None = None
         self._silence = 0
         self._warned = False
+        self._has_read = False
+        self._has_skipped = False
+        if parent and parent.lingers:
+            self._join_same_call()
         if counted:
             self.service._watches.add(self)
             self.service._tally.add("streams")
             for scope in self.outwards():
                 scope.watched = True
+
+    def _join_same_call(self) -> None:
+        """Watches of one call with one policy fire on the same token, and the first must know if a cut follows."""
+        same = list(itertools.takewhile(lambda scope: scope.lingers, list(self.outwards())[1:]))
+        peers = [self, *(s for s in same if isinstance(s, Watch) and s.service.policy == self.service.policy)]
+        if any(peer.cuts for peer in peers):
+            for peer in peers:
+                peer.cuts = True
 
     def add(self, run: Hashable, channel: Channel, text: str) -> None:
         try:
@@ -95,7 +113,18 @@ class Watch(Scope):
         if self._silence == _SILENT_CHUNKS and not self.sees_wire and not self._runs:
             self.warn(
                 "A model sends only empty chunks. If it is reasoning, its LangChain class drops that text, so a loop "
-                "in it cannot be seen from here. To watch it, call with_loop_retry(model) instead of the model."
+                "in it cannot be seen from here. To watch it, give the model a guarded HTTP client, as in "
+                "ChatOpenAI(http_async_client=antiloop.http.guard_client(httpx2.AsyncClient()))."
+            )
+
+    def skip(self) -> None:
+        self._has_skipped = True
+
+    def finish(self) -> None:
+        """The stream has ended by itself."""
+        if self._has_skipped and not self._has_read:
+            self.warn(
+                "A guarded graph stream had no model tokens, so nothing was checked. Add 'messages' to stream_mode."
             )
 
     def warn(self, message: str) -> None:
@@ -112,6 +141,7 @@ class Watch(Scope):
         lanes = self._runs.get(run)
         if lanes is None:
             lanes = self._runs[run] = {}
+            self._has_read = True
             if len(self._runs) > MAX_RUNS:
                 del self._runs[next(iter(self._runs))]
         return lanes
@@ -131,7 +161,7 @@ class Watch(Scope):
         # Whoever cut the call first decides what follows: its error may yet be answered by a retry.
         cuts = self.cuts and not (report and report.cut)
         if report is None:
-            plan = next(filter(None, (scope.plan(cut=cuts) for scope in self.outwards())), None)
+            plan = self._ask_ladder(cuts)
             event = make_event(loop, lane.channel, {**self.labels(), **labels, "tool": lane.tool}, plan)
             report = Report(event, text, cut=cuts)
             for watch in watches:
@@ -144,6 +174,13 @@ class Watch(Scope):
         error = RepetitionError(report.event, text)
         error._ladder = plan.ladder if plan else None
         return error
+
+    def _ask_ladder(self, raises: bool) -> Plan | None:
+        for scope in self.outwards():
+            raises &= not (isinstance(scope, Watch) and scope.stops_quietly)
+            if plan := scope.plan(cut=raises):
+                return plan
+        return None
 
     def labels(self) -> Labels:
         self._stream_id = self._stream_id or uuid.uuid4().hex
@@ -165,11 +202,16 @@ class Watch(Scope):
         unseen = (report for report in tuple(self.reports or ()) if self._serial not in report.watchers)
         return next((report for report in unseen if report.is_about(channel, text)), None)
 
+    def sever(self) -> list["Future[None]"]:
+        self.ending = True
+        return super().sever()
+
     def close(self) -> None:
         """Drop all state. A context that was copied meanwhile may keep the empty shell."""
         self.closed = True
         self.service._watches.discard(self)
         self._runs.clear()
+        self.hidden_cut = None
         self.describe, self.announce, self.event_listener, self.reports = dict, None, None, None
 
 

@@ -15,6 +15,10 @@ from antiloop._streams.readers import Sink, labels_of, read
 OnLoop = Literal["raise", "stop", "observe"]
 ReadChunk = Callable[[Any], str | Mapping[Channel, str | None] | None]
 
+_SDKS = frozenset({"openai", "anthropic", "litellm"})
+"""Their chunks hide nothing."""
+_MAX_CAUSES = 16
+
 
 class Checker:
     """A guard's settings, and its outcome."""
@@ -36,11 +40,13 @@ class Checker:
         self.read: Callable[[Any, Sink], bool] = _adapt(read_chunk) if read_chunk else read
         self.event: RepetitionDetected | None = None
 
-    def start(self, parent: Scope | None = None) -> Watch:
+    def start(self, stream: object, parent: Scope | None) -> Watch:
         watch = Watch(
             self._service, parent or enclosing_scope(), cuts=self._on_loop != "observe", describe=self._describe
         )
         watch.event_listener = self._note
+        watch.stops_quietly = self._on_loop == "stop"
+        watch.needs_wire = type(stream).__module__.partition(".")[0] not in _SDKS
         return watch
 
     def _describe(self) -> Labels:
@@ -75,11 +81,23 @@ class Checker:
                 "or attach RepetitionCallbackHandler, which sees the model's own tokens."
             )
 
-    def swallows(self, error: BaseException) -> bool:
-        """Whether `error`, from this guard or one within it, ends the stream quietly."""
-        if isinstance(error, RepetitionError):
-            self.event = error.event
-        return isinstance(error, RepetitionError) and self._on_loop == "stop"
+    def conclude(self, error: BaseException, watch: Watch) -> None:
+        """Raise what ended the stream, unless it is a loop, seen by this guard or one within, that stops quietly."""
+        if watch.hidden_cut and isinstance(error, Exception) and _is_caused_by(error, watch.hidden_cut):
+            error = watch.hidden_cut  # It was raised under the SDK, which may have dressed it as its own.
+        if not isinstance(error, RepetitionError):
+            raise error
+        self.event = error.event
+        if self._on_loop != "stop":
+            raise error
+
+
+def _is_caused_by(error: BaseException | None, cause: BaseException) -> bool:
+    for _ in range(_MAX_CAUSES):
+        if error is None or error is cause:
+            break
+        error = error.__cause__ or error.__context__
+    return error is cause
 
 
 def _adapt(read_chunk: ReadChunk) -> Callable[[Any, Sink], bool]:
@@ -105,7 +123,7 @@ class PassThrough(Checker):
     def __init__(self) -> None:
         super().__init__(None)
 
-    def start(self, parent: Scope | None = None) -> Watch:
+    def start(self, stream: object, parent: Scope | None) -> Watch:
         return Watch(None, parent, counted=False)
 
     def check(self, chunk: Any, watch: Watch) -> None:

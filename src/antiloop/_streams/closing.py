@@ -7,6 +7,7 @@ import anyio
 
 from antiloop._service.log import log_fault, logger
 from antiloop._service.scope import CLOSE_SECONDS, Scope
+from antiloop._streams.wire.tap import ResponseSevered
 
 # LangGraph's version 3 handle has only abort(), Anthropic's stream only close(), Ollama's only aclose().
 _ASYNC_CLOSERS = ("abort", "aclose", "close")
@@ -36,6 +37,8 @@ def close_sync(scope: Scope | None, *streams: Any) -> None:
     for close in _closers(streams, ("abort", "close")):
         try:
             close()
+        except ResponseSevered:
+            pass
         except Exception as error:
             log_fault("Closing a stream", error)
 

@@ -77,7 +77,7 @@ class Guard(Generic[T]):
 
 async def _relay(unopened: list[AsyncIterable[T]], checker: Checker, parent: Scope | None) -> AsyncGenerator[T, None]:
     stream = unopened.pop()
-    watch = checker.start(parent)
+    watch = checker.start(stream, parent)
     release = capture_async()
     enter, leave, check = current_scope.set, current_scope.reset, checker.check
     connections = watch.connections
@@ -92,6 +92,7 @@ async def _relay(unopened: list[AsyncIterable[T]], checker: Checker, parent: Sco
             try:
                 chunk = await chunks.__anext__()
             except StopAsyncIteration:
+                watch.finish()
                 return
             finally:
                 leave(token)
@@ -101,8 +102,7 @@ async def _relay(unopened: list[AsyncIterable[T]], checker: Checker, parent: Sco
             yield chunk
     except BaseException as error:
         await close_async(watch, stream, chunks)
-        if not checker.swallows(error):
-            raise
+        checker.conclude(error, watch)
     finally:
         release()
         watch.close()

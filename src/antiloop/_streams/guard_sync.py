@@ -1,5 +1,6 @@
 """The guard for plain iterators."""
 
+import sys
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
@@ -60,16 +61,23 @@ class SyncGuard(Generic[T]):
 
 def _relay(unopened: list[Iterable[T]], checker: Checker, parent: Scope | None) -> Generator[T, None, None]:
     stream = unopened.pop()
-    watch = checker.start(parent)
+    watch = checker.start(stream, parent)
     enter, leave, check = current_scope.set, current_scope.reset, checker.check
-    chunks = None
+    chunks = finder = None
     try:
         chunks = iter(stream)
+        step = chunks.__next__
+        if "langchain_core.language_models.chat_models" in sys.modules:
+            from antiloop._streams.wire.model_calls import ClientFinder
+
+            finder = ClientFinder()
+            step = finder.around(step)
         while True:
             token = enter(watch)
             try:
-                chunk = next(chunks)
+                chunk = step()
             except StopIteration:
+                watch.finish()
                 return
             finally:
                 leave(token)
@@ -77,7 +85,8 @@ def _relay(unopened: list[Iterable[T]], checker: Checker, parent: Scope | None) 
             yield chunk
     except BaseException as error:
         close_sync(watch, stream, chunks)
-        if not checker.swallows(error):
-            raise
+        checker.conclude(error, watch)
     finally:
+        if finder:
+            finder.release()
         watch.close()

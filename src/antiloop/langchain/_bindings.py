@@ -106,7 +106,7 @@ def switch(runnable: Any, other: Any, kwargs: Kwargs) -> AnyRunnable:
 
 def _bind_for_other_provider(other: Any, kwargs: dict[str, Any]) -> AnyRunnable:
     tools, choice = kwargs.pop("tools", None), kwargs.pop("tool_choice", None)
-    if foreign := kwargs.keys() - {"stop", "parallel_tool_calls", "ls_structured_output_format"}:
+    if foreign := {name for name in kwargs if not name.startswith(("_", "ls_"))} - {"stop", "parallel_tool_calls"}:
         raise ValueError(
             f"ladder: a step switches to {other.get_name()}, which cannot take {', '.join(sorted(foreign))} from "
             "another provider. Use a model of the same class, or with_structured_output(method='function_calling')."

@@ -15,7 +15,7 @@ from antiloop._service.log import log_fault
 from antiloop._service.service import DetectorService
 from antiloop._streams.readers.content import read_content
 from antiloop._streams.readers.langchain import read_message, read_protocol_event
-from antiloop.langchain._model_call import find_call
+from antiloop._streams.wire.model_calls import find_call
 from antiloop.langchain._run_watch import RunWatch
 
 

@@ -38,7 +38,7 @@ def find_step_loop(messages: Sequence[BaseMessage], policy: Policy) -> StepLoop 
 def warning_about(loop: Loop) -> str:
     return (
         f"You have done this {loop.repeats} times without getting anywhere:\n{loop.sample}\n"
-        "Do not do it again. Try something different, or answer with what you have. If you repeat it you will be stopped."
+        "Do not repeat it, or you will be stopped. Try something different, or answer with what you have."
     )
 
 

@@ -3,9 +3,9 @@
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage
@@ -98,16 +98,14 @@ class _NodeRun:
     step_error: RepetitionError | None = None
 
 
-# LangGraph gives each run of a node a context of its own.
-_node_run: ContextVar[_NodeRun | None] = ContextVar("antiloop_node_run", default=None)
+# Each middleware runs in a context of its own, so a run is known by its state. The entry lasts for as long as an outer
+# middleware holds the error, whose traceback holds the call.
+_node_runs: WeakValueDictionary[int, _NodeRun] = WeakValueDictionary()
 
 
 class _AgentCall:
     def __init__(self, request: ModelRequest[Any], ladder: Ladder, service: DetectorService | None) -> None:
-        run = _node_run.get()
-        if run is None or run.state is not request.state:
-            _node_run.set(run := _NodeRun(request.state))
-        self._run = run
+        self._run = run = _node_runs.setdefault(id(request.state), _NodeRun(request.state))
         self._request = request
         self._warning: str | None = None
         self._own = bound_sampling(request.model, request.model_settings)

@@ -1,5 +1,6 @@
 """Reading and changing the sampling of a LangChain chat model."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -57,8 +58,19 @@ def sampling_of(model: BaseChatModel, kwargs: Kwargs) -> Sampling:
         layers = [{"model": layer.get("model")} for layer in layers]
     groups = [group for name in GROUPS if (group := _group(name, model, kwargs))]
     sampling = Sampling.read(*groups, *layers, provider=provider)
-    fixed = (model.profile or {}).get("temperature") is False or "temperature" not in type(model).model_fields
-    return sampling.model_copy(update={"locked": True}) if fixed else sampling
+    return sampling.model_copy(update={"locked": True}) if _has_fixed_sampling(model) else sampling
+
+
+def _has_fixed_sampling(model: BaseChatModel) -> bool:
+    if (model.profile or {}).get("temperature") is False or "temperature" not in type(model).model_fields:
+        return True
+    # The Gemini package drops the temperature of some models whose profile says that they take one.
+    gemini = sys.modules.get("langchain_google_genai.chat_models")
+    is_fixed = getattr(gemini, "_uses_fixed_sampling_and_disallows_prefill", None)
+    if is_fixed is None or "ChatGoogleGenerativeAI" not in _classes(model):
+        return False
+    served_by = getattr(gemini, "_serving_model", lambda name, **_: name)
+    return bool(is_fixed(served_by(vars(model)["model"], use_vertexai=getattr(model, "_use_vertexai", False))))
 
 
 def resample(model: BaseChatModel, kwargs: Kwargs, target: Sampling) -> tuple[BaseChatModel, dict[str, Any]]:

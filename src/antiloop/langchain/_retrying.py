@@ -114,14 +114,16 @@ class _Retrying(ModelWrapper):
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
         call = _Call(self, input, config, kwargs)
         if self.live:
-            yield from drivers.stream_sync(call.climb, lambda attempt: call.make("stream", attempt), PassThrough)
+            yield from drivers.stream_sync(
+                lambda: call.climb, lambda attempt: call.make("stream", attempt), PassThrough
+            )
         else:
             yield from drivers.run_sync(call.climb, lambda attempt: list(call.make("stream", attempt)))
 
     async def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> AsyncIterator[Any]:
         call = _Call(self, input, config, kwargs)
         if self.live:
-            attempts = drivers.stream(call.climb, lambda attempt: call.make("astream", attempt), PassThrough)
+            attempts = drivers.stream(lambda: call.climb, lambda attempt: call.make("astream", attempt), PassThrough)
             async with aclosing(attempts):
                 async for chunk in attempts:
                     yield chunk
@@ -150,7 +152,8 @@ class _Call:
 
     def make(self, method: str, attempt: Attempt) -> Any:
         model, kwargs, config = self._model, self._kwargs, self._config.copy()
-        if self.climb.retried:
+        # astream_events takes the tokens of the run that it has named from the output, where they come late or mixed.
+        if self.climb.retried or (method == "astream" and _is_tapped(config)):
             config.pop("run_id", None)
         if attempt.model is not None:
             model, kwargs = switch(model, attempt.model, kwargs), {}
@@ -158,3 +161,8 @@ class _Call:
             model, kwargs = resample_bound(model, kwargs, attempt.sampling)
         runnable = model | self._tail if self._tail else model
         return getattr(runnable, method)(instructed(self._prompt, attempt.sampling), config, **kwargs)
+
+
+def _is_tapped(config: RunnableConfig) -> bool:
+    callbacks: Any = config.get("callbacks")
+    return any(hasattr(handler, "tap_output_aiter") for handler in getattr(callbacks, "handlers", callbacks))

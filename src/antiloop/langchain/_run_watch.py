@@ -16,9 +16,10 @@ from antiloop._streams.guard import LOSES_CANCELLATION
 from antiloop._streams.readers.content import read_content
 from antiloop._streams.readers.langchain import labels_of_metadata, read_message
 from antiloop._streams.wire.capture import Release, capture_async, capture_sync
+from antiloop._streams.wire.model_calls import ModelCall
 from antiloop.langchain._announce import announcer
-from antiloop.langchain._model_call import ModelCall
 from antiloop.langchain._models import sampling_of
+from antiloop.langchain._streaming import ask_for_tokens, restore_usage
 
 
 class RunWatch(Watch):
@@ -50,7 +51,7 @@ class RunWatch(Watch):
         self._call = call
         if manager:
             self.announce = announcer(manager, self.run_id)
-            self._forced = bool(call and call.ask_for_tokens(manager, params))
+            self._forced = bool(call and ask_for_tokens(call, manager, params))
         if call is None or call.is_async:
             self._release = capture_async()
         elif client := call.sync_http_client():
@@ -89,7 +90,7 @@ class RunWatch(Watch):
         for index, generation in enumerate(generations):
             message = getattr(generation, "message", None)
             if isinstance(message, AIMessage) and self._forced and self._call:
-                self._call.restore_usage(message)
+                restore_usage(self._call, message)
             if streamed:
                 continue
             if message is None:

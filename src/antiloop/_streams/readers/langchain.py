@@ -40,9 +40,12 @@ def read_message(message: Any, sink: Sink, run: Hashable) -> None:
 def read_own_run(message: Any, sink: Sink, fallback: Hashable = None) -> None:
     """A message whose id is all that tells its run from others."""
     found = message.__dict__
-    run = found["id"] or fallback
+    run, whole = found["id"], found["type"] == "ai"
+    # A chunk that no model has named gets a random id of its own: lc_<uuid>, as against a run's lc_run--<uuid>.
+    if not whole and (not run or (run[:3] == "lc_" and run[3:6] != "run")):
+        run = fallback
     read_message(message, sink, run)
-    if found.get("chunk_position") == "last" or found["type"] == "ai":
+    if whole or found.get("chunk_position") == "last":
         sink.end(run)
 
 
@@ -87,6 +90,8 @@ def read_graph_item(item: Any, sink: Sink) -> bool:
             sink.end(metadata.get("run_id"))
         else:
             read_protocol_event(message, sink, metadata.get("run_id"))
+    elif mode:
+        sink.skip()
     return mode is not None
 
 
@@ -133,7 +138,8 @@ def labels_of_metadata(metadata: Fields) -> Labels:
 
 def labels_of_item(item: Any) -> Labels:
     """Who produced a message, event or graph item."""
-    message, metadata, run_id = item, {}, None
+    metadata: Fields = {}
+    message, run_id = item, None
     if isinstance(item, dict) and "run_id" in item:
         message = item["data"].get("chunk") or item["data"].get("output")
         metadata, run_id = item.get("metadata") or {}, item["run_id"]

@@ -26,6 +26,9 @@ class Sink(Protocol):
     def restart(self) -> None:
         """What came so far has been discarded, and another attempt follows."""
 
+    def skip(self) -> None:
+        """A graph sent an item of another stream mode than `messages`."""
+
     def silence(self) -> None:
         """A chunk was empty, as it is when a framework has dropped the reasoning in it."""
 

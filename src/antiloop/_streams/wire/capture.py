@@ -11,8 +11,9 @@ import threading
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
+from antiloop._service.error import RepetitionError
 from antiloop._service.log import log_fault
-from antiloop._service.scope import claim_response, current_scope
+from antiloop._service.scope import Labels, Scope, claim_response, current_scope
 from antiloop._service.watch import Watch, nearest_watch
 from antiloop._streams.wire.tap import install, provider_of
 
@@ -64,7 +65,8 @@ class _FirstIteration:
 
     def release(self) -> None:
         self.users -= 1
-        if not self.users and sys.get_asyncgen_hooks().firstiter is self:
+        installed: object = sys.get_asyncgen_hooks().firstiter
+        if not self.users and installed is self:
             sys.set_asyncgen_hooks(firstiter=self._chained)
 
 
@@ -72,14 +74,22 @@ def _adopt(response: Any) -> None:
     try:
         provider = provider_of(response)
         if provider and (scope := claim_response()) and (owner := nearest_watch(scope)):
-            hidden = _Reasoning(owner.service, scope, cuts=owner.cuts, counted=False, describe=owner.labels)
-            install(response, provider, hidden, reasoning_only=True)
+            install(response, provider, _Reasoning(owner, scope), reasoning_only=True)
     except Exception as error:  # This runs inside the SDK's call, which must not fail because of it.
         log_fault("Capturing a response", error)
 
 
 class _Reasoning(Watch):
     """Watches only the channel that frameworks hide. The owner reads the others from its chunks."""
+
+    def __init__(self, owner: Watch, parent: Scope) -> None:
+        super().__init__(owner.service, parent, cuts=owner.cuts, counted=False, describe=owner.labels)
+        self._owner = owner
+        self.needs_wire = owner.needs_wire
+
+    def judge(self, labels: Labels | None = None) -> RepetitionError | None:
+        self._owner.hidden_cut = error = super().judge(labels)
+        return error
 
     def add(self, run: Any, channel: Any, text: str) -> None:
         if channel == "reasoning":

@@ -1,12 +1,16 @@
 """A model's streamed HTTP response, with its bytes read on their way to the SDK. Works on httpx and httpx2."""
 
 import asyncio
+import inspect
 import json
 import sys
+import threading
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from functools import cache
 from typing import Any
+
+from langchain_core.exceptions import ModelError
 
 from antiloop._sampling.providers import Provider, chat_provider
 from antiloop._sampling.settings import Sampling
@@ -42,6 +46,10 @@ def provider_of(response: Any) -> Provider | None:
     return next((provider for ending, provider in _ENDPOINTS.items() if path.endswith(ending)), None)
 
 
+class ResponseSevered(ModelError, RuntimeError):
+    """Stops whoever still reads a response that a guard has closed. Retry layers let these bases pass."""
+
+
 class Tap:
     """Stands in for `response.stream`, so that every scope around the call can close the connection."""
 
@@ -50,13 +58,20 @@ class Tap:
         self._request = response.request
         self._provider = provider
         self._watch = watch
-        self._body: Body | None = Body(watch, _decoder(response), reasoning_only=reasoning_only)
+        self._body: Body | None = (
+            Body(watch, _decoder(response), reasoning_only=reasoning_only) if watch.needs_wire else None
+        )
         self._scopes = list(watch.outwards())[1:]
         self._severed = False
         for scope in self._scopes:
             scope.connections.add(self)
             if isinstance(scope, Watch):
                 scope.sees_wire = True
+
+    @property
+    def elapsed(self) -> Any:
+        """httpx2 looks for a response's duration on its stream."""
+        return getattr(self._stream, "elapsed", None)
 
     def _check(self, data: bytes) -> RepetitionError | None:
         if (body := self._body) is None:
@@ -93,19 +108,29 @@ class Tap:
 
 
 class _SyncTap(Tap):
+    _severed_on: int | None = None
+
     def __iter__(self) -> Iterator[bytes]:
+        if self._severed:
+            raise ResponseSevered
         try:
             for data in self._stream:
                 if self._severed:
-                    raise ConnectionAbortedError("antiloop closed this response")
+                    break
                 if error := self._check(data):
                     raise error
                 yield data
+        except Exception:
+            if not self._severed:
+                raise
         finally:
             self.close()
+        if self._severed:
+            # A chain that is being closed reads on to the end, partly in finalisers, which print any other error.
+            raise GeneratorExit if self._severed_on == threading.get_ident() else ResponseSevered
 
     def sever(self) -> None:
-        self._severed = True
+        self._severed, self._severed_on = True, threading.get_ident()
         try:
             self.close()
         except Exception as error:
@@ -125,7 +150,7 @@ class _AsyncTap(Tap):
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         self._chunks = aiter(self._stream)
-        return self  # type: ignore[return-value]
+        return self
 
     async def __anext__(self) -> bytes:
         assert self._chunks is not None
@@ -149,7 +174,7 @@ class _AsyncTap(Tap):
         """Whoever still reads was abandoned. An end would pass for success, and an error would be logged or retried."""
         if self._severed:
             on_asyncio = self._loop and self._loop.is_asyncio
-            raise asyncio.CancelledError if on_asyncio else ConnectionAbortedError("antiloop closed this response")
+            raise asyncio.CancelledError if on_asyncio else ResponseSevered
 
     def sever(self) -> "Future[None] | None":
         # In a task of its own, the close survives a cancelled consumer and can start from a sync callback.
@@ -167,6 +192,8 @@ class _AsyncTap(Tap):
     async def aclose(self) -> None:
         try:
             await self._stream.aclose()
+            if inspect.isasyncgen(self._chunks) and not self._chunks.ag_running:
+                await self._chunks.aclose()
         except Exception:
             self._release()
             raise
@@ -176,8 +203,11 @@ class _AsyncTap(Tap):
 
 def install(response: Any, provider: Provider, watch: Watch, *, reasoning_only: bool) -> None:
     """Put a tap on `response`. The tap owns `watch`, and closes it with the response."""
-    tap = _tap_class(type(response), hasattr(response.stream, "aclose"))
+    tap = _tap_class(response.__class__, hasattr(response.stream, "aclose"))
     response.stream = tap(response, provider, watch, reasoning_only=reasoning_only)
+    # A fallback or a graph's next step may start a call while its guard is closing the stream.
+    if any(isinstance(scope, Watch) and scope.ending for scope in watch.outwards()):
+        response.stream.sever()
 
 
 @cache
