@@ -1,0 +1,144 @@
+"""What a retry changes in the request that really goes out."""
+
+import json
+
+import pytest
+from langchain_google_genai import ChatGoogleGenerativeAI
+
+from antiloop import Ladder, RepetitionError, Step
+from antiloop.langchain import with_loop_retry
+from antiloop.testing import ReplayChatModel
+from tests.support.protocols import Reply
+from tests.support.samples import GOOD, HEALTHY, LOOP, MODELS, temperature_of
+
+EVERYTHING = Step(
+    temperature=1.5,
+    frequency_penalty=0.4,
+    presence_penalty=0.2,
+    repeat_penalty=1.1,
+    seed=3,
+    max_tokens=2000,
+    stop=["END"],
+)
+CHAT = {"temperature": 1.5, "frequency_penalty": 0.4, "presence_penalty": 0.2, "seed": 3, "stop": ["END"]}
+THINKING = {"thinking": {"type": "enabled", "budget_tokens": 4000}}
+BUILDERS = {
+    **MODELS,
+    "gemini": lambda url, **settings: ChatGoogleGenerativeAI(
+        **{"model": "gemini-2.0-flash", "base_url": url, "api_key": "none", **settings}
+    ),
+}
+
+
+def changes(server, runnable, step=EVERYTHING, **kwargs):
+    server.script(Reply(LOOP), HEALTHY)
+    with_loop_retry(runnable, ladder=Ladder(steps=[step])).invoke("x", **kwargs)
+    first, second = server.bodies
+    assert first.keys() <= second.keys()
+    return {key: value for key, value in second.items() if first.get(key) != value}
+
+
+@pytest.mark.parametrize(
+    ("provider", "settings", "expected"),
+    [
+        ("chat", {"model": "gpt-4.1"}, {**CHAT, "max_completion_tokens": 2000}),
+        ("chat", {}, {**CHAT, "max_completion_tokens": 2000, "repeat_penalty": 1.1, "repetition_penalty": 1.1}),
+        ("chat", {"model": "google/gemini-2.5-pro"}, {"temperature": 1.0, "max_completion_tokens": 2000}),
+        ("responses", {"model": "gpt-4.1"}, {"temperature": 1.5, "max_output_tokens": 2000}),
+        (
+            "ollama",
+            {"num_ctx": 8192},
+            {"options": {**CHAT, "repeat_penalty": 1.1, "num_predict": 2000, "num_ctx": 8192}},
+        ),
+        ("anthropic", {}, {"temperature": 1.0, "max_tokens": 2000, "stop_sequences": ["END"]}),
+    ],
+)
+def test_each_provider_gets_what_it_accepts(provider, settings, expected, server):
+    assert changes(server, BUILDERS[provider](server.url, temperature=0, **settings)) == expected
+
+
+def test_gemini_gets_no_penalty(server):
+    config = changes(server, BUILDERS["gemini"](server.url, temperature=0))["generationConfig"]
+    assert config == {"temperature": 1.5, "maxOutputTokens": 2000, "stopSequences": ["END"], "candidateCount": 1}
+
+
+@pytest.mark.filterwarnings("ignore:.*uses fixed sampling defaults")
+@pytest.mark.parametrize(
+    ("provider", "settings"),
+    [
+        ("chat", {"model": "o3"}),
+        ("chat", {"model": "gpt-5"}),
+        ("responses", {"model": "gpt-5"}),
+        ("anthropic", THINKING),
+        ("anthropic", {"top_p": 0.9}),
+        ("anthropic", {"model": "claude-opus-4-7"}),
+        ("anthropic", {"model": "claude-sonnet-5-5"}),
+        ("anthropic", {"temperature": 1}),
+        ("gemini", {"model": "gemini-3.6-flash"}),
+    ],
+    ids=str,
+)
+def test_where_sampling_cannot_change_only_the_prompt_does(provider, settings, server):
+    server.script(Reply(LOOP))
+    with pytest.raises(RepetitionError):
+        with_loop_retry(BUILDERS[provider](server.url, **settings)).invoke("x")
+    prompts = [
+        body.pop(next(key for key in ("messages", "input", "contents") if key in body)) for body in server.bodies
+    ]
+    assert len(set(map(json.dumps, prompts))) == 3
+    assert server.bodies == [server.bodies[0]] * 3
+
+
+def test_an_unset_temperature_is_not_lowered_from_the_servers_default(provider, server):
+    server.script(Reply(LOOP), HEALTHY)
+    with_loop_retry(MODELS[provider](server.url)).invoke("x")
+    assert [temperature_of(body) for body in server.bodies] == [None, 1.0]
+
+
+HOT = Step(temperature=0.9)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda chat: chat(temperature=0.3).bind(temperature=0),
+        lambda chat: chat(extra_body={"temperature": 0, "top_k": 20}),
+        lambda chat: chat(temperature=0.1).bind(extra_body={"temperature": 0, "top_k": 20}),
+        lambda chat: chat(temperature=0).with_config(tags=["mine"]).bind(seed=4),
+    ],
+)
+def test_the_temperature_changes_wherever_it_was_set(build, server):
+    model = build(lambda **settings: MODELS["chat"](server.url, **settings))
+    assert changes(server, model, HOT) == {"temperature": 0.9}
+
+
+def test_a_temperature_given_with_the_call_changes_too(chat, server):
+    assert changes(server, chat, HOT, temperature=0.2) == {"temperature": 0.9}
+
+
+def test_a_penalty_joins_the_models_own_extra_body(server):
+    model = MODELS["chat"](server.url, extra_body={"top_k": 20})
+    assert changes(server, model, Step(repeat_penalty=1.2)) == {"repeat_penalty": 1.2, "repetition_penalty": 1.2}
+
+
+def test_ollama_keeps_options_given_with_the_call(server):
+    model = MODELS["ollama"](server.url).bind(options={"temperature": 0, "num_ctx": 4096})
+    assert changes(server, model, HOT) == {"options": {"temperature": 0.9, "num_ctx": 4096}}
+
+
+def test_stop_sequences_are_added_to_the_callers(model, provider, server):
+    changes(server, model, Step(stop=["END"]), stop=["MINE"])
+    assert ('["MINE", "END"]' in json.dumps(server.bodies[1])) == (provider != "responses")
+
+
+def test_an_unknown_model_gets_only_a_temperature():
+    model = ReplayChatModel(outputs=[LOOP, GOOD])
+    with_loop_retry(model, ladder=Ladder(steps=[EVERYTHING])).invoke("x")
+    assert [call.temperature for call in model.calls] == [0, 1.0]
+
+
+def test_the_preset_sets_the_first_attempt(chat, server):
+    with_loop_retry(chat, ladder=Ladder.for_model_size(1.5)).invoke("x")
+    body = server.bodies[0]
+    assert (body["temperature"], body["max_completion_tokens"], body["repeat_penalty"]) == (0.25, 1000, 1.5)
+    assert body["stop"][0] in body["messages"][0]["content"]

@@ -1,0 +1,50 @@
+import gc
+
+import pytest
+
+from antiloop import DetectorService
+from tests.support.samples import MODELS
+from tests.support.server import Server
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        yield running
+
+
+@pytest.fixture
+def service():
+    made = DetectorService()
+    yield made
+    assert made.active == 0
+
+
+@pytest.fixture
+def events(service):
+    received = []
+    service.subscribe(received.append)
+    return received
+
+
+@pytest.fixture(params=MODELS)
+def provider(request):
+    return request.param
+
+
+@pytest.fixture
+def model(provider, server):
+    return MODELS[provider](server.url, temperature=0)
+
+
+@pytest.fixture
+def chat(server):
+    return MODELS["chat"](server.url, temperature=0)
+
+
+@pytest.fixture
+def no_gc():
+    """A connection must not depend on the cycle collector to be closed."""
+    gc.disable()
+    yield
+    gc.enable()

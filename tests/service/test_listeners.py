@@ -1,0 +1,169 @@
+import asyncio
+import gc
+import threading
+
+import pytest
+
+from antiloop import DetectorService, RepetitionError, guard, guard_sync
+from antiloop._service import listener as listener_module
+from tests.support.samples import GOOD, LOOP, drain, stream_of
+
+
+async def loop_once(service):
+    stream = guard(stream_of([LOOP]), service=service, on_loop="stop")
+    await drain(stream)
+    return stream.event
+
+
+def loop_in_sync_code(service):
+    list(guard_sync([LOOP], service=service, on_loop="stop"))
+
+
+class Callable:
+    def __init__(self, heard):
+        self.heard = heard
+
+    async def __call__(self, event):
+        self.heard.append(event)
+
+
+async def test_sync_and_async_listeners_each_get_the_event_once(service):
+    heard = []
+
+    async def async_listener(event):
+        await asyncio.sleep(0)
+        heard.append(event)
+
+    for listener in (heard.append, async_listener, Callable(heard), lambda event: async_listener(event)):
+        service.subscribe(listener)
+    event = await loop_once(service)
+    async with asyncio.timeout(10):
+        while len(heard) < 4:
+            await asyncio.sleep(0.001)
+    assert heard == [event] * 4
+
+
+async def test_unsubscribing(service):
+    heard = []
+    service.subscribe(heard.append)()
+    await loop_once(service)
+    assert heard == []
+
+
+async def test_an_async_listener_runs_on_its_own_loop_whichever_thread_loops(service):
+    heard = asyncio.Queue()
+
+    async def listener(event):
+        await heard.put(threading.current_thread())
+
+    service.subscribe(listener)
+    await asyncio.to_thread(loop_in_sync_code, service)
+    assert await heard.get() is threading.current_thread()
+
+
+def test_an_async_listener_runs_without_any_loop(service):
+    heard = threading.Event()
+
+    async def listener(event):
+        heard.set()
+
+    service.subscribe(listener)
+    loop_in_sync_code(service)
+    assert heard.wait(10)
+
+
+async def test_a_listener_that_raises_hides_nothing_and_leaks_no_text(service, caplog):
+    def broken(event):
+        raise ValueError(event.sample)
+
+    async def also_broken(event):
+        raise ValueError(event.sample)
+
+    heard = []
+    for listener in (broken, also_broken, heard.append):
+        service.subscribe(listener)
+    with pytest.raises(RepetitionError):
+        await drain(guard(stream_of(LOOP), service=service))
+    assert len(heard) == 1
+    assert caplog.text.count("raised ValueError") == 2
+    assert "tide" not in caplog.text
+
+
+async def test_listeners_that_hang_stall_no_stream(service):
+    unblocked, released, heard = threading.Event(), asyncio.Event(), []
+
+    async def waits(event):
+        await released.wait()
+        heard.append("async")
+
+    service.subscribe(lambda event: heard.append("sync") if unblocked.wait(30) else None)
+    service.subscribe(waits)
+    for _ in range(3):
+        await loop_once(service)
+    assert "".join(await drain(guard(stream_of(GOOD), service=service))) == GOOD
+    assert heard == []
+    unblocked.set()
+    released.set()
+    async with asyncio.timeout(10):
+        while len(heard) < 6:
+            await asyncio.sleep(0.001)
+
+
+def test_a_listener_that_falls_behind_loses_events_and_they_are_counted(service, monkeypatch):
+    monkeypatch.setattr(listener_module, "BACKLOG", 2)
+    unblocked = threading.Event()
+    service.subscribe(lambda event: unblocked.wait(30))
+    for _ in range(5):
+        loop_in_sync_code(service)
+    unblocked.set()
+    assert service.stats().dropped_events == 3
+
+
+async def test_a_reader_has_the_events_since_it_was_made_from_any_thread(service):
+    await loop_once(service)
+    async with service.events() as reader:
+        event = await loop_once(service)
+        assert await anext(reader) == event
+        waiting = asyncio.create_task(anext(reader))
+        await asyncio.to_thread(loop_in_sync_code, service)
+        assert await waiting != event
+    await loop_once(service)
+    assert await drain(reader) == []
+
+
+async def test_closing_a_reader_ends_the_task_that_waits_on_it(service):
+    reader = service.events()
+    task = asyncio.create_task(drain(reader))
+    event = await loop_once(service)
+    await reader.aclose()
+    assert await task == [event]
+
+
+async def test_a_reader_that_never_reads_is_bounded(service, caplog):
+    reader = service.events(buffer=2)
+    made = [await loop_once(service) for _ in range(5)]
+    await reader.aclose()
+    assert await drain(reader) == made[-2:]
+    assert service.stats().dropped_events == 3
+    assert caplog.text.count("events dropped") == 1
+
+
+async def test_a_dropped_reader_is_forgotten(service):
+    service.events(buffer=1)
+    gc.collect()
+    for _ in range(3):
+        await loop_once(service)
+    assert service.stats().dropped_events == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "field"),
+    [
+        (lambda: DetectorService("strict"), "policy"),
+        (lambda: DetectorService().subscribe("print"), "listener"),
+        (lambda: DetectorService().events(buffer=0), "buffer"),
+    ],
+)
+def test_bad_settings_name_the_field(call, field):
+    with pytest.raises((TypeError, ValueError), match=field):
+        call()

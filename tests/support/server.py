@@ -1,0 +1,146 @@
+"""A loopback model server that records request bodies and disconnects."""
+
+import asyncio
+import contextlib
+import json
+import threading
+import time
+import zlib
+from dataclasses import dataclass, field
+
+from tests.support.protocols import ENDPOINTS, Reply, frame
+
+PATIENCE = 20
+
+
+@dataclass
+class Request:
+    path: str
+    body: dict
+    sent: bytearray = field(default_factory=bytearray, repr=False)
+    complete: bool = False
+    disconnected_at: float | None = None
+    """`time.monotonic()` when the client left before the end."""
+    over: threading.Event = field(default_factory=threading.Event, repr=False)
+
+    def was_cut(self):
+        return self.over.wait(PATIENCE) and self.disconnected_at is not None
+
+    async def cut(self):
+        """`was_cut`, leaving the event loop free to do the closing."""
+        deadline = time.monotonic() + PATIENCE
+        while not self.over.is_set() and time.monotonic() < deadline:
+            await asyncio.sleep(0.002)
+        return self.disconnected_at is not None
+
+
+class Server:
+    """Answers with `replies` in order and then repeats the last, unless `choose(body)` is set."""
+
+    def __init__(self):
+        self.replies = [Reply("Hello.")]
+        self.choose = None
+        self.requests = []
+        self._tasks = set()
+
+    def script(self, *replies):
+        self.replies, self.requests = list(replies), []
+
+    @property
+    def bodies(self):
+        return [request.body for request in self.requests]
+
+    def __enter__(self):
+        ready = threading.Event()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(ready)), daemon=True)
+        self._thread.start()
+        ready.wait()
+        return self
+
+    def __exit__(self, *exc_info):
+        self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+
+    async def _serve(self, ready):
+        self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
+        server = await asyncio.start_server(self._connection, "127.0.0.1", 0, backlog=1024)
+        self.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        ready.set()
+        await self._stop.wait()
+        server.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _connection(self, reader, writer):
+        self._tasks.add(task := asyncio.current_task())
+        task.add_done_callback(self._tasks.discard)
+        try:
+            with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError, asyncio.CancelledError):
+                await self._exchange(reader, writer)
+        finally:
+            writer.close()
+
+    async def _exchange(self, reader, writer):
+        first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().split("\r\n")
+        headers = dict(line.lower().split(": ", 1) for line in lines if line)
+        body = json.loads(await reader.readexactly(int(headers.get("content-length", 0))) or "{}")
+        request = Request(first.split()[1].partition("?")[0], body)
+        reply = self.choose(body) if self.choose else self.replies[min(len(self.requests), len(self.replies) - 1)]
+        self.requests.append(request)
+        try:
+            await self._answer(request, reply, len(self.requests), reader, writer)
+        finally:
+            request.over.set()
+
+    async def _answer(self, request, reply, serial, reader, writer):
+        path, body = request.path, request.body
+        stream, whole = next((pair for end, pair in ENDPOINTS.items() if path.endswith(end)), ENDPOINTS["/responses"])
+        if reply.status != 200 or not (body.get("stream") or "stream" in path):
+            document = whole(reply, body, serial) if reply.status == 200 else {"error": {"message": "refused"}}
+            data = json.dumps(document).encode()
+            writer.write(_head(reply.status, "application/json", f"content-length: {len(data)}") + data)
+            return await writer.drain()
+        kind = "application/x-ndjson" if path.endswith("/api/chat") else "text/event-stream"
+        writer.write(_head(200, kind, "transfer-encoding: chunked", *["content-encoding: gzip"] * reply.gzip))
+        sending = asyncio.ensure_future(_send(request, reply, stream(reply, body, serial), writer))
+        leaving = asyncio.ensure_future(reader.read())
+        try:
+            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not request.complete and (not sending.done() or sending.exception()):
+                request.disconnected_at = time.monotonic()
+        finally:
+            for task in (sending, leaving):
+                task.cancel()
+            await asyncio.gather(sending, leaving, return_exceptions=True)
+        return None
+
+
+def _head(status, kind, *extra):
+    lines = [f"HTTP/1.1 {status} X", f"content-type: {kind}", "connection: close", *extra, "", ""]
+    return "\r\n".join(lines).encode()
+
+
+async def _send(request, reply, documents, writer):
+    def write(data):
+        request.sent += data
+        writer.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+    packer = zlib.compressobj(wbits=31) if reply.gzip else None
+    documents = list(documents)
+    for count, document in enumerate(documents):
+        data = frame(document, request.path)
+        if count == reply.stall_after:
+            await asyncio.sleep(PATIENCE * 2)
+        if count == reply.drop_after:
+            writer.write(b"%x\r\n%s" % (len(data), data[:10]))
+            return
+        write(packer.compress(data) + packer.flush(zlib.Z_SYNC_FLUSH) if packer else data)
+        request.complete = count == len(documents) - 1
+        await writer.drain()
+        if reply.delay:
+            await asyncio.sleep(reply.delay)
+    if packer:
+        write(packer.flush())
+    writer.write(b"0\r\n\r\n")
+    await writer.drain()
