@@ -1,54 +1,69 @@
-"""The default detector for one stream of text."""
+"""The detector for one stream of text."""
+
+import sys
 
 from antiloop._detection.loop import Loop
 from antiloop._detection.policy import Policy
+from antiloop._detection.text.extra_rules import ExtraRules
+from antiloop._detection.text.judge import shipped_judge
+from antiloop._detection.text.watch import QUIET_BLOCK, Watch
 
-_STRIDE = 128
-_KEPT = 32_768
+_DEFAULT_POLICY = Policy()
 
 
 class Detector:
-    """Watches one stream of text. `feed` returns None, or the same `Loop` from the cut on."""
+    """Watches one stream of text. Not for use by two threads at once."""
+
+    __slots__ = ("__weakref__", "_cap", "_due", "_loop", "_pending", "_rules", "_sensitivity", "_watch")
 
     def __init__(self, policy: Policy | None = None) -> None:
-        self._cap = policy.max_chars if policy else None
-        self._watchers = [rule.start() for rule in policy.rules] if policy else []
-        self._pending = self._kept = ""
-        self._seen = 0
+        if policy is None:
+            policy = _DEFAULT_POLICY
+        elif not isinstance(policy, Policy):
+            raise TypeError(f"policy must be a Policy or None, not {type(policy).__name__}")
+        self._sensitivity = policy.sensitivity
+        self._cap = policy.max_chars or sys.maxsize
+        self._rules = ExtraRules(policy.rules) if policy.rules else None
+        self._watch: Watch | None = None
         self._loop: Loop | None = None
+        self._pending = ""
+        # `feed` has nothing to do until this much text is pending. With 0 it looks at every chunk.
+        self._due = 0 if self._rules or self._cap < QUIET_BLOCK else QUIET_BLOCK
 
     def feed(self, text: str) -> Loop | None:
-        """Take the next chunk."""
-        if self._loop:
-            return self._loop
-        pending, start = self._pending + text, 0
-        while len(pending) - start >= _STRIDE and not self._loop:
-            self._kept = self._kept[-_KEPT:] + pending[start : start + _STRIDE]
-            start += _STRIDE
-            self._seen += _STRIDE
-            self._loop = self._cycle()
-        self._pending = pending[start:]
-        cap = self._cap
-        if cap and self._seen + len(self._pending) > cap and not (self._loop and self._loop.detected_at <= cap):
-            self._loop = Loop(kind="output_cap", onset=cap, detected_at=cap + 1, period=0, repeats=0, sample="")
-        for watcher in self._watchers:
-            self._loop = self._loop or watcher.feed(text)
-        return self._loop
-
-    def _cycle(self) -> Loop | None:
-        kept = self._kept
-        period = len(kept) - 64 - kept.rfind(kept[-64:], 0, -1)
-        start = len(kept) - max(500, 4 * period)
-        if start < 0 or kept[start:-period] != kept[start + period :]:
+        """Take the next chunk. Returns None, or the same `Loop` from the cut on."""
+        try:
+            self._pending = pending = self._pending + text
+        except TypeError:
+            raise TypeError(f"feed() takes a str, not {type(text).__name__}") from None
+        if len(pending) < self._due:
             return None
-        while start and kept[start - 1] == kept[start - 1 + period]:
-            start -= 1
-        unit = kept[start : start + period]
-        return Loop(
-            kind="whitespace_flood" if unit.isspace() else "exact_repeat",
-            onset=self._seen - len(kept) + start,
-            detected_at=self._seen,
-            period=0 if unit.isspace() else period,
-            repeats=(len(kept) - start) // period,
-            sample=unit,
-        )
+        return self._look(text)
+
+    def _look(self, chunk: str) -> Loop | None:
+        loop = self._loop
+        if loop is None:
+            loop = self._read_blocks()
+            if self._rules and (extra := self._rules.feed(chunk)):
+                loop = loop if loop and loop.detected_at <= extra.detected_at else extra
+            if loop is None:
+                return None
+        self._loop, self._pending, self._due, self._watch, self._rules = loop, "", 0, None, None
+        return loop
+
+    def _read_blocks(self) -> Loop | None:
+        watch = self._watch
+        if watch is None:
+            watch = self._watch = Watch(shipped_judge(self._sensitivity))
+        pending, start = self._pending, 0
+        allowed = self._cap - watch.position
+        while (end := start + watch.block_size) <= len(pending) and end <= allowed:
+            if loop := watch.read(pending[start:end]):
+                return loop
+            start = end
+        if len(pending) > allowed:
+            return Loop(kind="output_cap", onset=self._cap, detected_at=self._cap + 1, period=0, repeats=0, sample="")
+        self._pending = pending[start:]
+        if self._rules is None:
+            self._due = watch.block_size if end <= allowed else allowed - start + 1
+        return None

@@ -1,0 +1,1 @@
+"""Seeded generators of loops, and of healthy output that looks like one."""
