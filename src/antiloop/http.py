@@ -50,7 +50,7 @@ def event_hooks(
                 return {**labels, "metadata": {**labels.get("metadata", {}), **own}}
 
             watch = Watch(service, scope, cuts=on_loop == "raise", describe=describe)
-            install(response, provider, watch, reasoning_only=False)
+            install(response, provider, watch)
         return _Done()
 
     return {"response": [on_response]}

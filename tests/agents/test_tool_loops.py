@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import pytest
 from langchain.agents import create_agent
@@ -6,10 +7,12 @@ from langchain.agents.middleware import ModelFallbackMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
-from antiloop import DetectorService, Policy, RepetitionError
+from antiloop import DetectorService, Policy, RepetitionError, StepDetector
 from antiloop.langchain import RepetitionMiddleware
+from antiloop.langchain._history import find_step_loop
 from antiloop.testing import ReplayChatModel
 from tests.support.cuts import CHAT
+from tests.support.programs import ROOT
 from tests.support.samples import GOOD, drain
 
 THREAD = {"configurable": {"thread_id": "t1"}}
@@ -91,3 +94,20 @@ async def test_an_exempt_tool_may_repeat():
     service = DetectorService(Policy(exempt_tools=["search"]))
     await agent_for([*calls(30), GOOD], service=service)[1].ainvoke(CHAT, THREAD)
     assert service.stats().loops == 0
+
+
+CASES = [
+    json.loads(line) for line in (ROOT / "tests/detection/tool_cases.jsonl").read_text(encoding="utf-8").splitlines()
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_a_history_gives_the_same_verdict_at_the_same_step_as_a_live_detector(case):
+    detector, history = StepDetector(), [HumanMessage("x")]
+    for number, step in enumerate(case["steps"]):
+        call = {"name": step["tool"], "args": step["args"], "id": str(number)}
+        history += [AIMessage("", tool_calls=[call]), ToolMessage(step["result"], tool_call_id=str(number))]
+        live = detector.observe(step["tool"], step["args"], step["result"])
+        assert bool(find_step_loop(history, Policy())) == bool(live)
+        if live:
+            break

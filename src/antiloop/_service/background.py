@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
 
@@ -25,13 +26,11 @@ class EventLoop:
     @classmethod
     def current(cls) -> "EventLoop | None":
         """The loop that is running this code."""
-        trio = sys.modules.get("trio")
-        if trio and trio.lowlevel.in_trio_task():
-            return cls(trio.lowlevel.current_trio_token())
-        try:
+        with suppress(RuntimeError):
             return cls(asyncio.get_running_loop())
-        except RuntimeError:
-            return None
+        with suppress(KeyError, RuntimeError):
+            return cls(sys.modules["trio"].lowlevel.current_trio_token())
+        return None
 
     @property
     def is_asyncio(self) -> bool:

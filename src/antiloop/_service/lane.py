@@ -6,48 +6,50 @@ from antiloop._detection.policy import Channel, Policy
 
 PARTIAL_LIMIT = 1_000_000
 """Characters of a channel that are kept for `RepetitionError.partial`."""
-_JOIN_EVERY = 4096
+_IDLE_BATCH = 4096
 
 
 class Lane:
-    """A detector, and the text that it has seen."""
+    """A detector, and the text that it has seen.
 
-    __slots__ = ("_feed", "_joined", "_kept", "_pieces", "_room", "call_id", "channel", "tool")
+    Writers append to `pieces`, take their length off `room`, and call `flush` once that is used up. The detector would
+    not look at the text any sooner, and a call for each token would cost more than the detection does.
+    """
+
+    __slots__ = ("_detector", "_kept", "_size", "call_id", "channel", "pieces", "room", "tool")
 
     def __init__(self, policy: Policy, channel: Channel, tool: str | None = None, call_id: object = None) -> None:
         self.channel = channel
         self.tool = tool
         self.call_id = call_id
-        self._joined: list[str] = []
-        self._pieces: list[str] = []
-        self._kept = 0
-        self._room = _JOIN_EVERY
+        self.pieces: list[str] = []
+        self._kept: list[str] = []
+        self._size = 0
         watched = channel in policy.channels and tool not in policy.exempt_tools
-        self._feed = Detector(policy).feed if watched else None
+        self._detector = Detector(policy) if watched else None
+        self.room = _until_due(self._detector) if self._detector else 0
 
-    def add(self, text: str) -> Loop | None:
-        """Take a chunk that is not empty. A lane gives its loop once, and ignores what follows."""
-        feed = self._feed
-        if feed is None:
+    def flush(self) -> Loop | None:
+        """A lane gives its loop once, and ignores what follows."""
+        text = "".join(self.pieces)
+        self.pieces.clear()
+        detector = self._detector
+        if detector is None:
+            self.room = _IDLE_BATCH
             return None
-        loop = feed(text)
-        self._pieces.append(text)
-        self._room -= len(text)
-        if self._room < 0:
-            self._join()
-        if loop is not None:
-            self._feed = None
+        if self._size < PARTIAL_LIMIT:
+            self._kept.append(text[: PARTIAL_LIMIT - self._size])
+            self._size += len(text)
+        if (loop := detector.feed(text)) is not None:
+            self._detector = None
+        self.room = _until_due(detector)
         return loop
 
     @property
     def text(self) -> str:
-        self._join()
-        return "".join(self._joined)
+        """What had arrived by the last flush."""
+        return "".join(self._kept)
 
-    def _join(self) -> None:
-        """Token-sized strings take some fifteen times the memory of their text."""
-        if text := "".join(self._pieces)[: PARTIAL_LIMIT - self._kept]:
-            self._joined.append(text)
-            self._kept += len(text)
-        self._pieces.clear()
-        self._room = _JOIN_EVERY
+
+def _until_due(detector: Detector) -> int:
+    return detector._due - len(detector._pending)

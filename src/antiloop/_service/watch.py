@@ -5,6 +5,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+from typing import Any
 
 from antiloop._detection.loop import Loop
 from antiloop._detection.policy import Channel
@@ -76,12 +77,19 @@ class Watch(Scope):
             for peer in peers:
                 peer.cuts = True
 
-    def add(self, run: Hashable, channel: Channel, text: str) -> None:
+    def add(self, run: Hashable, channel: Any, text: str) -> None:
+        """`channel` may also be the key of a tool call's lane."""
         try:
             lane = self._runs[run][channel]
         except KeyError:
             lane = self.lane(run, channel)
-        if (loop := lane.add(text)) is not None:
+        lane.pieces.append(text)
+        lane.room -= len(text)
+        if lane.room <= 0:
+            self.flush(lane)
+
+    def flush(self, lane: Lane) -> None:
+        if (loop := lane.flush()) is not None:
             self.hits.append((lane, loop))
 
     def lane(self, run: Hashable, channel: Channel) -> Lane:
@@ -99,8 +107,8 @@ class Watch(Scope):
             lane = lanes[key] = Lane(self.service.policy, "tool_args", tool, call_id)
             if len(lanes) > MAX_CALLS:
                 del lanes[next(old for old in lanes if isinstance(old, tuple))]
-        if text and (loop := lane.add(text)) is not None:
-            self.hits.append((lane, loop))
+        if text:
+            self.add(run, key, text)
 
     def end(self, run: Hashable) -> None:
         self._runs.pop(run, None)

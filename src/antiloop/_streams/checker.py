@@ -7,6 +7,7 @@ from antiloop._detection.policy import Channel
 from antiloop._service.arguments import check_choice, check_type
 from antiloop._service.error import RepetitionError
 from antiloop._service.event import RepetitionDetected
+from antiloop._service.lane import Lane
 from antiloop._service.scope import Labels, Scope, enclosing_scope
 from antiloop._service.service import DetectorService
 from antiloop._service.watch import Watch
@@ -37,7 +38,7 @@ class Checker:
         self._on_loop = on_loop
         self._metadata = dict(check_type("metadata", metadata, Mapping) or {})  # type: ignore[type-abstract]
         self._has_read = False
-        self.read: Callable[[Any, Sink], bool] = _adapt(read_chunk) if read_chunk else read
+        self._read: Callable[[Any, Sink], bool] = _adapt(read_chunk) if read_chunk else read
         self.event: RepetitionDetected | None = None
 
     def start(self, stream: object, parent: Scope | None) -> Watch:
@@ -55,16 +56,22 @@ class Checker:
     def _note(self, event: RepetitionDetected) -> None:
         self.event = event
 
-    def check(self, chunk: Any, watch: Watch) -> None:
-        """Raises if the stream is to be cut."""
-        if self.read(chunk, watch):
+    def check(self, chunk: Any, watch: Watch) -> Lane | None:
+        """Raises if the stream is to be cut. After a plain string, returns the lane that further ones can go to."""
+        if self._read(chunk, watch):
             self._has_read = True
         else:
             self._unreadable(chunk, watch)
         if watch.hits:
-            self.judge(chunk, watch)
+            self._judge(chunk, watch)
+        return watch.lane(None, "text") if type(chunk) is str and self._read is read else None
 
-    def judge(self, chunk: Any, watch: Watch) -> None:
+    def flush(self, lane: Lane, watch: Watch) -> None:
+        watch.flush(lane)
+        if watch.hits:
+            self._judge("", watch)
+
+    def _judge(self, chunk: Any, watch: Watch) -> None:
         labels = labels_of(chunk)
         labels["metadata"] = {**labels.get("metadata", {}), **self._metadata}
         if error := watch.judge(labels):
@@ -72,7 +79,7 @@ class Checker:
 
     def _unreadable(self, chunk: Any, watch: Watch) -> None:
         problem = f"antiloop cannot find the text in a chunk of type {type(chunk).__name__}"
-        if self._has_read or watch.channels(None):
+        if self._has_read:
             watch.warn(f"{problem}, so such chunks go unchecked. Pass read=<function> to guard() to read them.")
         else:
             # Failing on the first chunk shows the mistake in development. Later on it would cut healthy work.

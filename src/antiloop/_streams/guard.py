@@ -81,24 +81,36 @@ async def _relay(unopened: list[AsyncIterable[T]], checker: Checker, parent: Sco
     release = capture_async()
     enter, leave, check = current_scope.set, current_scope.reset, checker.check
     connections = watch.connections
-    chunks = None
+    chunks = lane = task = None
+    cancels = 0
+    chunk: Any
     try:
         chunks = aiter(stream)
+        step = chunks.__anext__
         while True:
-            task = _current_task() if connections and LOSES_CANCELLATION else None
-            cancels = task.cancelling() if task else 0
+            if task:
+                cancels = task.cancelling()
             # The scope is set only while the upstream runs, so that the consumer's own calls stay outside it.
             token = enter(watch)
             try:
-                chunk = await chunks.__anext__()
+                chunk = await step()
             except StopAsyncIteration:
                 watch.finish()
                 return
             finally:
                 leave(token)
-            if task and task.cancelling() > cancels:
-                raise asyncio.CancelledError
-            check(chunk, watch)
+            if task:
+                if task.cancelling() > cancels and task is _current_task():
+                    raise asyncio.CancelledError
+            elif connections and LOSES_CANCELLATION:
+                task = _current_task()
+            if lane is None or type(chunk) is not str:
+                lane = check(chunk, watch)
+            elif chunk:
+                lane.pieces.append(chunk)
+                lane.room -= len(chunk)
+                if lane.room <= 0:
+                    checker.flush(lane, watch)
             yield chunk
     except BaseException as error:
         await close_async(watch, stream, chunks)

@@ -63,7 +63,8 @@ def _relay(unopened: list[Iterable[T]], checker: Checker, parent: Scope | None) 
     stream = unopened.pop()
     watch = checker.start(stream, parent)
     enter, leave, check = current_scope.set, current_scope.reset, checker.check
-    chunks = finder = None
+    chunks = finder = lane = None
+    chunk: Any
     try:
         chunks = iter(stream)
         step = chunks.__next__
@@ -81,7 +82,13 @@ def _relay(unopened: list[Iterable[T]], checker: Checker, parent: Scope | None) 
                 return
             finally:
                 leave(token)
-            check(chunk, watch)
+            if lane is None or type(chunk) is not str:
+                lane = check(chunk, watch)
+            elif chunk:
+                lane.pieces.append(chunk)
+                lane.room -= len(chunk)
+                if lane.room <= 0:
+                    checker.flush(lane, watch)
             yield chunk
     except BaseException as error:
         close_sync(watch, stream, chunks)

@@ -76,7 +76,8 @@ class RepetitionCallbackHandler(BaseCallbackHandler):
         else:
             watch.message_id = message.id
             read_message(message, watch, None)
-        self._judge(watch)
+        if watch.hits or watch.starting or (watch.caller and watch.caller.cancelling()):
+            self._judge(watch)
 
     def on_stream_event(self, event: Any, *, run_id: UUID, **kwargs: Any) -> None:
         if (watch := self._watches.get(run_id.int)) is None:

@@ -1,6 +1,6 @@
 """An agent's tool calls, read from its messages. With no other state, threads and checkpoints need no handling."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 
 from antiloop._detection.loop import Loop
 from antiloop._detection.policy import Policy
-from antiloop._detection.steps import REPLAY_STEPS, StepDetector
+from antiloop._detection.steps import StepDetector, worth_replaying
 
 WARNING_KEY = "repetition_warning"
 """In the `response_metadata` of the answer to a warning: the warning's text."""
@@ -29,7 +29,7 @@ def find_step_loop(messages: Sequence[BaseMessage], policy: Policy) -> StepLoop 
     turn = messages[_last(messages, lambda message: isinstance(message, HumanMessage)) + 1 :]
     mark = _last(turn, lambda message: not {WARNING_KEY, STOP_KEY}.isdisjoint(message.response_metadata))
     detector = StepDetector(policy)
-    for tool, args, result in list(_steps(turn[max(mark, 0) :]))[-REPLAY_STEPS:]:
+    for tool, args, result in worth_replaying(reversed(list(_steps(turn[max(mark, 0) :])))):
         if loop := detector.observe(tool, args, result):
             return StepLoop(loop, tool, warned=mark >= 0)
     return None
@@ -52,7 +52,7 @@ def with_earlier_warnings(messages: Sequence[BaseMessage]) -> list[Any]:
     return shown
 
 
-def _last(messages: Sequence[BaseMessage], matches: Any) -> int:
+def _last(messages: Sequence[BaseMessage], matches: Callable[[BaseMessage], bool]) -> int:
     return next((index for index in reversed(range(len(messages))) if matches(messages[index])), -1)
 
 

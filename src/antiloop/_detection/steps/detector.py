@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from operator import attrgetter
 
 from antiloop._detection.loop import SAMPLE_LIMIT, Loop
@@ -11,7 +12,7 @@ from antiloop._detection.steps.outcome import Outcome
 from antiloop._detection.steps.step import Step, read_step
 
 REPLAY_STEPS = 128
-"""A `StepDetector` remembers this many steps, so replaying that many trailing ones into a fresh one is enough."""
+"""A `StepDetector` remembers this many steps."""
 
 # How many rounds of 1, 2, ... 8 steps make a loop, and the factors that stretch them.
 _ROUNDS = (6, 5, 4, 4, 3, 3, 3, 3)
@@ -81,6 +82,21 @@ class StepDetector:
         else:
             patience = _PATIENCE_WHEN_BUSY if any(step.outcome is Outcome.BUSY for step in steps) else 1
         return _ROUNDS[min(period, len(_ROUNDS)) - 1] * patience * _SENSITIVITY[self._policy.sensitivity]
+
+
+def worth_replaying(newest_first: Iterable[tuple[str, object, object]]) -> list[tuple[str, object, object]]:
+    """The trailing calls, oldest first, that a loop up to the last one could consist of."""
+    calls, distinct = [], set()
+    for call in islice(newest_first, REPLAY_STEPS):
+        calls.append(call)
+        try:
+            distinct.add(read_step(*call, exempt=False).loose)
+        except Exception:  # As in `observe`, no loop reaches across it.
+            break
+        if len(distinct) > len(_ROUNDS):
+            break
+    # Without a call that has come round, there is nothing to find.
+    return calls[::-1] if len(calls) - len(distinct) >= _FEWEST_ROUNDS - 1 else []
 
 
 def _stretches(newest_first: Iterable[Step], key: _Key) -> Iterator[tuple[list[int], list[Step]]]:

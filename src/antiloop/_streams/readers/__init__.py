@@ -1,7 +1,6 @@
 """Finding the generated text in a chunk or a whole response, as an SDK's object or as JSON. No SDK is imported."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 from antiloop._service.event import RepetitionDetected
@@ -11,6 +10,10 @@ from antiloop._streams.readers.content import read_content
 from antiloop._streams.readers.sink import Sink, fields
 
 __all__ = ["Sink", "labels_of", "read"]
+
+_Reader = Callable[[Any, Sink], bool | None]
+_readers: dict[type, _Reader] = {}
+_MAX_READERS = 256
 
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 
@@ -25,7 +28,7 @@ _PASSIVE_PREFIXES = ("content.", "refusal.", "tool_calls.", "logprobs.")
 def read(chunk: Any, sink: Sink) -> bool:
     """Push the chunk's text into `sink`. False if its shape is unknown."""
     try:
-        return _reader_for(chunk.__class__)(chunk, sink) is not False
+        return (_readers.get(chunk.__class__) or _choose_reader(chunk.__class__))(chunk, sink) is not False
     except _MALFORMED:
         return False
 
@@ -43,8 +46,13 @@ def labels_of(chunk: Any) -> Labels:
     return {name: value for name, value in labels.items() if value is not None}
 
 
-@lru_cache(maxsize=256)
-def _reader_for(kind: type) -> Callable[[Any, Sink], bool | None]:
+def _choose_reader(kind: type) -> _Reader:
+    if len(_readers) > _MAX_READERS:
+        _readers.clear()
+    return _readers.setdefault(kind, _reader_for(kind))
+
+
+def _reader_for(kind: type) -> _Reader:
     if issubclass(kind, str):
         return lambda text, sink: read_content(text, sink, None)
     if issubclass(kind, tuple):
@@ -55,18 +63,17 @@ def _reader_for(kind: type) -> Callable[[Any, Sink], bool | None]:
         return lambda _, sink: None
     bases = {base.__name__ for base in kind.__mro__ if base.__module__.startswith("langchain_core.")}
     if "BaseMessage" in bases:
-        return langchain.read_own_run
+        return langchain.read_message
     if "AddableDict" in bases:
         return langchain.read_parallel
     return _read_record
 
 
 def _read_record(chunk: Any, sink: Sink) -> bool | None:
-    record = fields(chunk)
-    kind = record.get("type")
+    record = chunk if type(chunk) is dict else fields(chunk)
     if "choices" in record:
         openai.read_choices(record["choices"], sink)
-    elif kind == "content_block_delta":
+    elif (kind := record.get("type")) == "content_block_delta":
         anthropic.read_block_delta(record, sink)
     elif "event" in record:
         langchain.read_event(record, sink)

@@ -10,15 +10,27 @@ from antiloop._streams.readers.sink import Fields, Sink
 _MODEL_MESSAGES = frozenset({"ai", "AIMessageChunk", "chat", "ChatMessageChunk"})
 _GRAPH_MODES = frozenset({"values", "updates", "custom", "checkpoints", "tasks", "debug", "tools", "messages"})
 _FRAMEWORK_KEYS = ("langgraph_", "ls_", "lc_", "checkpoint_", "__")
+_UNNAMED_ID_LENGTH = len("lc_") + 36
+_BY_ID = object()
 _PIECE_LIMIT = 200
 _PROTOCOL_RUN = "protocol"
 
 
-def read_message(message: Any, sink: Sink, run: Hashable) -> None:
-    """A message or a chunk of one. `content_blocks` would do the same at ten times the cost."""
+def read_message(message: Any, sink: Sink, run: Hashable = _BY_ID, unnamed: Hashable = None) -> None:
+    """A message or a chunk of one. `content_blocks` would do the same at ten times the cost.
+
+    Without a `run`, its id tells its run from others, and chunks that have none belong to the run `unnamed`.
+    """
     found = message.__dict__
-    if found["type"] not in _MODEL_MESSAGES:
+    kind, ends = found["type"], False
+    if kind not in _MODEL_MESSAGES:
         return
+    if run is _BY_ID:
+        run = name = found["id"]
+        ends = kind == "ai" or found.get("chunk_position") == "last"
+        # A chunk that no model has named gets a random id of its own: lc_<uuid>, as against a run's lc_run--<uuid>.
+        if kind != "ai" and (not name or (len(name) == _UNNAMED_ID_LENGTH and name[:3] == "lc_")):
+            run = unnamed
     content, calls, extra = found["content"], found.get("tool_call_chunks"), found["additional_kwargs"]
     if content:
         if type(content) is str:
@@ -29,23 +41,13 @@ def read_message(message: Any, sink: Sink, run: Hashable) -> None:
         sink.silence()
     if extra:
         read_content(extra.get("reasoning_content") or extra.get("reasoning"), sink, run, reasoning=True)
-    if calls is None:
-        for index, call in enumerate((*found.get("tool_calls", ()), *found.get("invalid_tool_calls", ()))):
-            read_args(call["args"], sink, run, index, call["name"])
-    else:
+    if calls:
         for call in calls:
             read_args(call["args"], sink, run, call.get("index"), call.get("name"), call.get("id"))
-
-
-def read_own_run(message: Any, sink: Sink, fallback: Hashable = None) -> None:
-    """A message whose id is all that tells its run from others."""
-    found = message.__dict__
-    run, whole = found["id"], found["type"] == "ai"
-    # A chunk that no model has named gets a random id of its own: lc_<uuid>, as against a run's lc_run--<uuid>.
-    if not whole and (not run or (run[:3] == "lc_" and run[3:6] != "run")):
-        run = fallback
-    read_message(message, sink, run)
-    if whole or found.get("chunk_position") == "last":
+    elif calls is None:
+        for index, call in enumerate((*found.get("tool_calls", ()), *found.get("invalid_tool_calls", ()))):
+            read_args(call["args"], sink, run, index, call["name"])
+    if ends:
         sink.end(run)
 
 
@@ -85,7 +87,7 @@ def read_graph_item(item: Any, sink: Sink) -> bool:
     if mode == "messages":
         message, metadata = data
         if not isinstance(message, dict):
-            read_own_run(message, sink, metadata.get("langgraph_checkpoint_ns"))
+            read_message(message, sink, unnamed=metadata.get("langgraph_checkpoint_ns"))
         elif message["event"] == "message-finish":
             sink.end(metadata.get("run_id"))
         else:
@@ -112,7 +114,7 @@ def read_parallel(piece: Fields, sink: Sink) -> None:
     """A piece of a `RunnableParallel` or `assign` stream: one branch's chunk under its key."""
     for branch, chunk in piece.items():
         if hasattr(chunk, "additional_kwargs"):
-            read_own_run(chunk, sink, branch)
+            read_message(chunk, sink, unnamed=branch)
         # A long string is a document passed through whole, which may repeat as much as it likes.
         elif isinstance(chunk, str) and 0 < len(chunk) <= _PIECE_LIMIT:
             sink.add(branch, "text", chunk)

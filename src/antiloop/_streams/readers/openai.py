@@ -23,11 +23,11 @@ _CALL_ITEMS = frozenset({"function_call", "custom_tool_call", "mcp_call"})
 
 def read_choices(choices: Any, sink: Sink) -> None:
     """A completion or a chunk of one."""
-    for position, item in enumerate(choices or ()):
-        choice = fields(item)
-        run = choice.get("index", position)
+    for item in choices or ():
+        choice = item if type(item) is dict else fields(item)
+        run = choice.get("index")
         if message := choice.get("delta") or choice.get("message"):
-            read_chat_message(fields(message), sink, run)
+            read_chat_message(message if type(message) is dict else fields(message), sink, run)
         else:
             read_content(choice.get("text"), sink, run)
 

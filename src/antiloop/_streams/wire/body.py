@@ -1,11 +1,12 @@
 """Reading a streamed response body as it goes by."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from pydantic_core import from_json
 
+from antiloop._service.log import log_fault
 from antiloop._service.watch import Watch
 from antiloop._streams.readers import read
 
@@ -15,51 +16,59 @@ LINE_LIMIT = 32 * 1024 * 1024
 class Body:
     """Every supported API sends one JSON document a line: bare for Ollama, behind `data:` for the others."""
 
-    def __init__(self, watch: Watch, decode: Callable[[bytes], Any] | None, *, reasoning_only: bool) -> None:
+    def __init__(self, watch: Watch, decompress: Callable[[bytes], Any] | None, marker: bytes | None) -> None:
+        """With a `marker`, only the lines that contain it are read."""
         self._watch = watch
-        self._decode = decode
-        self._reasoning_only = reasoning_only
+        self._decompress = decompress
+        self._marker = marker
         self._unfinished = bytearray()
         self.culprit: Any = None
         """The document that completed the first loop."""
 
-    def feed(self, data: bytes) -> None:
-        if self._decode is None:
-            self._split(data)
-        else:
-            decoded = self._decode(data)
-            for piece in [decoded] if isinstance(decoded, bytes) else decoded:
-                self._split(piece)
+    @property
+    def feed(self) -> Callable[[bytes], None]:
+        return self._feed_compressed if self._decompress else self._feed
 
-    def _split(self, data: bytes) -> None:
-        whole, newline, rest = data.rpartition(b"\n")
-        if newline:
-            if self._unfinished:
-                whole = bytes(self._unfinished) + whole
-                self._unfinished.clear()
-            if not self._reasoning_only or b'"reasoning' in whole or b".reasoning" in whole or b'"thinking"' in whole:
-                self._read(whole.split(b"\n"))
-        if rest:
-            self._unfinished += rest
-            if len(self._unfinished) > LINE_LIMIT:
-                self._unfinished.clear()
-                self._watch.warn(f"A line of a streamed response is over {LINE_LIMIT >> 20} MiB and goes unchecked.")
+    def _feed_compressed(self, data: bytes) -> None:
+        if self._decompress is None:
+            return
+        try:
+            plain = self._decompress(data)
+            for piece in [plain] if isinstance(plain, bytes) else plain:
+                self._feed(piece)
+        except Exception as error:  # The SDK meets the same bytes next, and has its own error for them.
+            log_fault("Decompressing a streamed response", error)
+            self._decompress = None
 
-    def _read(self, lines: Iterable[bytes]) -> None:
-        watch = self._watch
+    def _feed(self, data: bytes) -> None:
+        marker, watch = self._marker, self._watch
+        if marker and not self._unfinished and data[-1:] == b"\n" and data.find(marker) < 0:
+            return
+        lines = data.split(b"\n")
+        rest = lines.pop()
+        if self._unfinished and lines:
+            lines[0] = bytes(self._unfinished) + lines[0]
+            self._unfinished.clear()
         for line in lines:
-            if line.startswith(b"data:"):
+            if line[:5] == b"data:":
                 line = line[5:]
-            elif not line.startswith(b"{"):
+            elif line[:1] != b"{":
+                continue
+            if marker and line.find(marker) < 0:
                 continue
             try:
                 document = from_json(line)
             except ValueError:
                 document = _read_leniently(line)
-            if not read(document, watch) and not self._reasoning_only:
+            if not read(document, watch) and not marker:
                 watch.warn("Part of a streamed response is in a format that antiloop cannot read and goes unchecked.")
             if watch.hits and self.culprit is None:
                 self.culprit = document
+        if rest:
+            self._unfinished += rest
+            if len(self._unfinished) > LINE_LIMIT:
+                self._unfinished.clear()
+                watch.warn(f"A line of a streamed response is over {LINE_LIMIT >> 20} MiB and goes unchecked.")
 
 
 def _read_leniently(line: bytes) -> Any:

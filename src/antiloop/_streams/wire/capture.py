@@ -19,6 +19,9 @@ from antiloop._streams.wire.tap import install, provider_of
 
 Release = Callable[[], None]
 
+_HIDDEN_UNDER = {"openai-compatible": b'"reasoning', "openai-responses": b".reasoning", "ollama": b'"thinking"'}
+"""The providers whose reasoning LangChain may drop, and what marks a line that holds some."""
+
 _client_lock = threading.RLock()
 
 
@@ -51,7 +54,7 @@ def capture_sync(client: Any) -> Release:
 class _FirstIteration:
     """Python calls this as each async generator starts. It goes in front of the event loop's own hook."""
 
-    def __init__(self, chained: Callable[[AsyncGenerator[Any, Any]], object] | None) -> None:
+    def __init__(self, chained: Callable[[AsyncGenerator[Any, Any]], None] | None) -> None:
         self._chained = chained
         self.users = 0
 
@@ -74,7 +77,9 @@ def _adopt(response: Any) -> None:
     try:
         provider = provider_of(response)
         if provider and (scope := claim_response()) and (owner := nearest_watch(scope)):
-            install(response, provider, _Reasoning(owner, scope), reasoning_only=True)
+            watch = _Reasoning(owner, scope)
+            watch.needs_wire = owner.needs_wire and provider in _HIDDEN_UNDER
+            install(response, provider, watch, _HIDDEN_UNDER.get(provider))
     except Exception as error:  # This runs inside the SDK's call, which must not fail because of it.
         log_fault("Capturing a response", error)
 
@@ -85,7 +90,6 @@ class _Reasoning(Watch):
     def __init__(self, owner: Watch, parent: Scope) -> None:
         super().__init__(owner.service, parent, cuts=owner.cuts, counted=False, describe=owner.labels)
         self._owner = owner
-        self.needs_wire = owner.needs_wire
 
     def judge(self, labels: Labels | None = None) -> RepetitionError | None:
         self._owner.hidden_cut = error = super().judge(labels)

@@ -1,11 +1,10 @@
 """A model's streamed HTTP response, with its bytes read on their way to the SDK. Works on httpx and httpx2."""
 
 import asyncio
-import inspect
 import json
 import sys
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from functools import cache
 from typing import Any
@@ -15,7 +14,6 @@ from langchain_core.exceptions import ModelError
 from antiloop._sampling.providers import Provider, chat_provider
 from antiloop._sampling.settings import Sampling
 from antiloop._service.background import EventLoop
-from antiloop._service.error import RepetitionError
 from antiloop._service.log import log_fault
 from antiloop._service.scope import Labels
 from antiloop._service.watch import Watch
@@ -53,14 +51,12 @@ class ResponseSevered(ModelError, RuntimeError):
 class Tap:
     """Stands in for `response.stream`, so that every scope around the call can close the connection."""
 
-    def __init__(self, response: Any, provider: Provider, watch: Watch, *, reasoning_only: bool) -> None:
+    def __init__(self, response: Any, provider: Provider, watch: Watch, marker: bytes | None) -> None:
         self._stream = response.stream
         self._request = response.request
         self._provider = provider
         self._watch = watch
-        self._body: Body | None = (
-            Body(watch, _decoder(response), reasoning_only=reasoning_only) if watch.needs_wire else None
-        )
+        self._body = Body(watch, _decompressor(response), marker)
         self._scopes = list(watch.outwards())[1:]
         self._severed = False
         for scope in self._scopes:
@@ -73,17 +69,12 @@ class Tap:
         """httpx2 looks for a response's duration on its stream."""
         return getattr(self._stream, "elapsed", None)
 
-    def _check(self, data: bytes) -> RepetitionError | None:
-        if (body := self._body) is None:
-            return None
-        try:
-            body.feed(data)
-        except Exception as error:  # The SDK meets the same bytes next, and has its own error for them.
-            log_fault("Reading a streamed response", error)
-            self._body = None
-        if not self._watch.hits:
-            return None
-        return self._watch.judge({**self.labels(), **labels_of(body.culprit), **self._watch.describe()})
+    def _reader(self) -> Callable[[bytes], object]:
+        return self._body.feed if self._watch.needs_wire else len
+
+    def _judge(self) -> None:
+        if error := self._watch.judge({**self.labels(), **labels_of(self._body.culprit), **self._watch.describe()}):
+            raise error
 
     def labels(self) -> Labels:
         try:
@@ -104,7 +95,6 @@ class Tap:
             scope.connections.discard(self)
         self._scopes.clear()
         self._watch.close()
-        self._body = None
 
 
 class _SyncTap(Tap):
@@ -113,12 +103,14 @@ class _SyncTap(Tap):
     def __iter__(self) -> Iterator[bytes]:
         if self._severed:
             raise ResponseSevered
+        feed, watch = self._reader(), self._watch
         try:
             for data in self._stream:
                 if self._severed:
                     break
-                if error := self._check(data):
-                    raise error
+                feed(data)
+                if watch.hits:
+                    self._judge()
                 yield data
         except Exception:
             if not self._severed:
@@ -142,39 +134,34 @@ class _SyncTap(Tap):
 
 
 class _AsyncTap(Tap):
-    def __init__(self, response: Any, provider: Provider, watch: Watch, *, reasoning_only: bool) -> None:
-        super().__init__(response, provider, watch, reasoning_only=reasoning_only)
+    def __init__(self, response: Any, provider: Provider, watch: Watch, marker: bytes | None) -> None:
+        super().__init__(response, provider, watch, marker)
         self._loop = EventLoop.current()
         self._closing: Future[None] | None = None
-        self._chunks: AsyncIterator[bytes] | None = None
 
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        self._chunks = aiter(self._stream)
-        return self
-
-    async def __anext__(self) -> bytes:
-        assert self._chunks is not None
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        feed, watch, chunks = self._reader(), self._watch, aiter(self._stream)
         try:
-            data = await self._chunks.__anext__()
-        except StopAsyncIteration:
-            self._stop_if_severed()
+            async for data in chunks:
+                if self._severed:
+                    break
+                feed(data)
+                if watch.hits:
+                    self._judge()
+                yield data
+        except Exception:
+            if not self._severed:
+                await self._close_quietly()
+                raise
+        except asyncio.CancelledError:
+            self.sever()
             raise
-        except BaseException:
-            self._stop_if_severed()
-            self._release()
-            raise
+        finally:
+            if isinstance(chunks, AsyncGenerator):
+                await chunks.aclose()
         if self._severed:
-            self._stop_if_severed()
-        if error := self._check(data):
-            await self._close_quietly()
-            raise error
-        return data
-
-    def _stop_if_severed(self) -> None:
-        """Whoever still reads was abandoned. An end would pass for success, and an error would be logged or retried."""
-        if self._severed:
-            on_asyncio = self._loop and self._loop.is_asyncio
-            raise asyncio.CancelledError if on_asyncio else ResponseSevered
+            # Whoever still reads was abandoned. An end would pass for success, and an error be logged or retried.
+            raise asyncio.CancelledError if self._loop and self._loop.is_asyncio else ResponseSevered
 
     def sever(self) -> "Future[None] | None":
         # In a task of its own, the close survives a cancelled consumer and can start from a sync callback.
@@ -192,8 +179,6 @@ class _AsyncTap(Tap):
     async def aclose(self) -> None:
         try:
             await self._stream.aclose()
-            if inspect.isasyncgen(self._chunks) and not self._chunks.ag_running:
-                await self._chunks.aclose()
         except Exception:
             self._release()
             raise
@@ -201,10 +186,10 @@ class _AsyncTap(Tap):
         self._release()
 
 
-def install(response: Any, provider: Provider, watch: Watch, *, reasoning_only: bool) -> None:
+def install(response: Any, provider: Provider, watch: Watch, marker: bytes | None = None) -> None:
     """Put a tap on `response`. The tap owns `watch`, and closes it with the response."""
     tap = _tap_class(response.__class__, hasattr(response.stream, "aclose"))
-    response.stream = tap(response, provider, watch, reasoning_only=reasoning_only)
+    response.stream = tap(response, provider, watch, marker)
     # A fallback or a graph's next step may start a call while its guard is closing the stream.
     if any(isinstance(scope, Watch) and scope.ending for scope in watch.outwards()):
         response.stream.sever()
@@ -220,7 +205,7 @@ def _tap_class(response_class: type, is_async: bool) -> type[Tap]:
     return type("Tap", (_AsyncTap, library.AsyncByteStream) if is_async else (_SyncTap, library.SyncByteStream), {})
 
 
-def _decoder(response: Any) -> Any:
+def _decompressor(response: Any) -> Any:
     """A second instance of the client's own decompressor, so that the bytes go on as they came."""
     encoding = response.headers.get("content-encoding")
     if not encoding:

@@ -1,0 +1,1 @@
+"""CPU time of every interface, beside the same call unguarded: python -m benchmarks.overhead"""

@@ -1,0 +1,66 @@
+"""Interfaces timed on ChatOpenAI streaming from a server in another process, whose CPU time does not count."""
+
+import contextlib
+import multiprocessing
+
+import httpx2
+from langchain.agents import create_agent
+from langchain_core.callbacks import BaseCallbackHandler
+
+from antiloop import guard
+from antiloop.http import guard_client
+from antiloop.langchain import RepetitionCallbackHandler, RepetitionMiddleware, with_loop_retry
+from benchmarks.overhead.in_memory import consume
+from tests.support.protocols import Reply
+from tests.support.samples import MODELS
+from tests.support.server import Server
+
+
+class Idle(BaseCallbackHandler):
+    """What LangChain charges for any handler."""
+
+    run_inline = True
+
+
+def _serve(pipe, reply):
+    with Server() as server:
+        server.script(reply)
+        pipe.send(server.url)
+        with contextlib.suppress(EOFError):
+            pipe.recv()
+
+
+@contextlib.contextmanager
+def serving(text):
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, Reply(text)), daemon=True)
+    process.start()
+    try:
+        yield ours.recv()
+    finally:
+        ours.close()
+        process.join()
+
+
+def cases(url):
+    def chat(**settings):
+        return MODELS["chat"](url, streaming=True, **settings)
+
+    def streamed(runnable, config=None):
+        return lambda: consume(runnable.astream("x", config))
+
+    def agent(*middleware):
+        made = create_agent(model, middleware=middleware)
+        return lambda: made.ainvoke({"messages": "x"})
+
+    model, config = chat(), {"callbacks": [RepetitionCallbackHandler()]}
+    retrying = with_loop_retry(model)
+    yield "guard", streamed(model), lambda: consume(guard(model.astream("x"))), 1
+    yield "a callback that does nothing", streamed(model), streamed(model, {"callbacks": [Idle()]}), 1
+    yield "callback", streamed(model), streamed(model, config), 1
+    yield "with_loop_retry, ainvoke", lambda: model.ainvoke("x"), lambda: retrying.ainvoke("x"), 1
+    yield "with_loop_retry, astream", streamed(model), streamed(retrying), 1
+    yield "with_loop_retry, live", streamed(model), streamed(with_loop_retry(model, live=True)), 1
+    yield "middleware", agent(), agent(RepetitionMiddleware()), 1
+    plain, guarded = httpx2.AsyncClient(), guard_client(httpx2.AsyncClient())
+    yield "HTTP guard", streamed(chat(http_async_client=plain)), streamed(chat(http_async_client=guarded)), 1

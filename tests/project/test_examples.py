@@ -1,0 +1,32 @@
+import pytest
+
+from tests.support.programs import python
+from tests.support.samples import GOOD, HEALTHY, LOOPING, temperature_of
+
+OFFLINE = {
+    "wrap_a_stream": ["Worth keeping", "First, check the logs."],
+    "attach_a_callback": ["Event: exact_repeat", "Try temperature"],
+    "retry_hotter": ["then roll back", "Temperatures: [0.0, "],
+    "supervisor": ["toaster looped on attempt 1; will retry: True", "Welcome", "Cheers!", "Goodbye"],
+    "orchestrator": ["toaster looped; dispatching it again", "Welcome", "Cheers!", "Goodbye"],
+}
+
+
+@pytest.mark.parametrize("name", OFFLINE)
+def test_offline(name):
+    output = python(f"examples/{name}.py")
+    assert [text for text in OFFLINE[name] if text not in output] == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["supervisor", "--base-url"], ["orchestrator", "--base-url"], ["pydantic_ai_agent"], ["openai_agents_agent"]],
+    ids=lambda command: command[0],
+)
+def test_against_a_server(command, server):
+    server.choose = lambda body: LOOPING if "toast" in str(body) and not temperature_of(body) else HEALTHY
+    output = python(f"examples/{command[0]}.py", *command[1:], f"{server.url}/v1")
+    toasts = [request for request in server.requests if "toast" in str(request.body)]
+    assert [request.was_cut() for request in toasts] == [True, False]
+    assert temperature_of(toasts[1].body) >= 0.7
+    assert output.count(GOOD) == len(server.requests) - 1
