@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import sys
 from collections import Counter
 from contextlib import nullcontext
@@ -66,6 +67,7 @@ async def measure(options: argparse.Namespace, base_url: str) -> None:
 
 def main() -> None:
     options = parse_options()
+    logging.getLogger("antiloop").setLevel(logging.ERROR)  # A warning for each cut would bury the progress bars.
     server = nullcontext(options.base_url) if options.base_url else serve(options.size, slots=options.parallel)
     try:
         with server as base_url:

@@ -62,7 +62,7 @@ class Model:
             "max_tokens": TOKEN_CAP,
             **sampling.kwargs(),
         }
-        if attempt > 1:
+        if sampling.temperature:
             # The same for every strategy, and different for every prompt and attempt.
             request["seed"] = zlib.crc32(f"{self._seed} {attempt} {prompt}".encode()) >> 1
         return request

@@ -10,6 +10,7 @@ from .generation import Generation
 from .model import GREEDY, Model
 
 ATTEMPTS = 3
+TERSE_STEP = Step(temperature=0.7, frequency_penalty=0.3, instruction="Be concise, and do not repeat yourself.")
 
 Strategy = Callable[[Model, str], Awaitable[list[Generation]]]
 
@@ -19,7 +20,7 @@ async def no_guard(model: Model, prompt: str) -> list[Generation]:
 
 
 async def retry_unchanged(model: Model, prompt: str) -> list[Generation]:
-    """A plain loop, because `retry` never sends the same request twice."""
+    """A plain loop, because `retry` never sends the same request twice. Being identical, the retries are replays."""
     attempts: list[Generation] = []
     for _ in range(ATTEMPTS):
         with suppress(RepetitionError):
@@ -40,4 +41,5 @@ STRATEGIES: dict[str, Strategy] = {
     "unchanged": retry_unchanged,
     "plus-0.2": partial(climb, Ladder(steps=[Step(temperature=0.2), Step(temperature=0.4)])),
     "default": partial(climb, Ladder()),
+    "terse": partial(climb, Ladder(steps=[TERSE_STEP, Step(temperature=1.0)])),
 }
