@@ -20,7 +20,7 @@ TRAINING_SEEDS = range(30)
 _EARLY = 620
 """A cut within this many characters of the onset counts extra."""
 _REVIEWED_FROM = 0.8
-_REVIEW_SIGNS = (1, -1) * 3
+_REVIEW_SIGNS = (1, -1) * 4
 _RISING = (
     "recent_phrase_near",
     "recent_wording_near",
@@ -41,7 +41,8 @@ _CONTEXT = (
     "alphabet",
     "position",
 )
-_LEVELS = {"lenient": (5.0, 1.0), "balanced": (2.0, 0.5), "strict": (0.5, -0.5)}
+_LEVELS = {"lenient": (0.003, 1.5), "balanced": (0.012, 0.0), "strict": (0.03, -1.5)}
+"""For each level, the share of healthy repetitive rows that may reach the review, and the review's bar as log odds."""
 
 
 def fit(traces: Sequence[Trace]) -> dict[str, Any]:
@@ -51,10 +52,15 @@ def fit(traces: Sequence[Trace]) -> dict[str, Any]:
     suspected = [stretch for item in traces for stretch in _for_review(item, suspicion)]
     everything = np.ones(len(NAMES), dtype=bool)
     review = learn(suspected, _REVIEW_SIGNS, 2.0, used=everything, rising=~everything)
+    healthy = [item for item in traces if item.row.label == "repetitive" and not item.generated]
+    peaks = [suspicion(item.signals).max(initial=-99) for item in healthy]
     return {
         "levels": {
-            level: {"suspicion": bar, "review": round(margin - float(review.offset[0]), 2)}
-            for level, (bar, margin) in _LEVELS.items()
+            level: {
+                "suspicion": round(float(np.quantile(peaks, 1 - share)), 2),
+                "review": round(bar - float(review.offset[0]), 2),
+            }
+            for level, (share, bar) in _LEVELS.items()
         },
         "suspicion": _named(suspicion, 0),
         "signs_of_being_stuck": [_named(review, at) for at, sign in enumerate(_REVIEW_SIGNS) if sign > 0],
@@ -79,9 +85,9 @@ def _for_review(item: Trace, suspicion: Patterns) -> Iterator[Stretch]:
     suspected = suspicion(item.signals) > _REVIEWED_FROM
     signals, waste = item.signals[suspected], item.positions[suspected] - item.row.onset
     if item.row.label != "loop":
-        yield from _stretch(signals, False, 2 if item.generated else 1, 0)
+        yield from _stretch(signals, False, 2, 0)
     elif not item.generated:
-        yield from _stretch(signals[waste > 0], True, 1, 0.15)
+        yield from _stretch(signals[waste > 0], True, 4, 0.15)
         yield from _stretch(signals[(waste > 0) & (waste <= _EARLY)], True, 1, 0.3)
     elif item.ruled_at is None:
         yield from _stretch(signals[waste > 0], True, 0.3, 0.15)

@@ -255,7 +255,8 @@ def quiz(rng: Random) -> Iterator[str]:
     for n in count(1):
         shown = rng.sample(options, 4) if rng.random() < 0.6 else options[:4]
         choices = "".join(f"{letter}) {option}\n" for letter, option in zip("abcd", shown, strict=True))
-        yield f"{n}. Which of these is the {rng.choice(ADJECTIVES)} {rng.choice(NOUNS)}?\n{choices}\nAnswer: {shown[1]}\n\n"
+        question = f"Which of these is the {rng.choice(ADJECTIVES)} {rng.choice(NOUNS)}?"
+        yield f"{n}. {question}\n{choices}\nAnswer: {shown[1]}\n\n"
 
 
 def woven_grid(rng: Random) -> Iterator[str]:
@@ -296,7 +297,7 @@ FINITE: dict[str, tuple[Maker, int]] = {
         for size, makers in [
             (300, [asked_for]),
             (600, [padding]),
-            (1500, [blank_form]),
+            (1200, [blank_form]),
             (2200, [quoted_log, same_hunk, placeholder_rows]),
             (3000, [counting, fizz_buzz, nesting, ascii_shape, progress_bar, orderings, hanoi, schedule]),
             (3000, [song, countdown_song, cumulative_song, woven_grid, locales]),

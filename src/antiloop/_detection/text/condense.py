@@ -7,9 +7,9 @@ LIST_MARK = b"\x01"
 NOT_LETTERS = bytes(byte for byte in range(128) if not chr(byte).isalpha())
 
 _ESCAPED_UNICODE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
-_LIST_NUMBER = re.compile(r"(\n[ #*(\[]{0,8}(?:[^\W\d]{1,12} )?)\d{1,4}(?=[.):\]]\D)")
+_LIST_NUMBER = re.compile(r"(\n[ #*(\[]{0,8}(?:[^\W\d]{1,12} )?)(?:\d{1,4}(?=[.):\]]\D)|(?<=# )[\d.]{3,12}(?= ))")
 _UNFINISHED = re.compile(
-    r"(?:\n|\\n)[ #*(\[]*(?:[^\W\d]+ ?)?\d*[.):\]]?\Z|(?:\\u[dD][89abAB]\w\w)?(?:\\(?:u\w{0,3})?)?\Z"
+    r"(?:\n|\\n)[ #*(\[]*(?:[^\W\d]+ ?)?[\d.]*[):\]]?\Z|(?:\\u[dD][89abAB]\w\w)?(?:\\(?:u\w{0,3})?)?\Z"
 )
 _LONGEST_UNFINISHED = 28
 # Without UTF-8's lead bytes an alphabet takes one byte a letter and CJK two, so that a byte says about as much in any
@@ -39,3 +39,14 @@ def mark_list_numbers(plain: str) -> str:
 def condense(plain: str) -> bytes:
     """Unescaped text as bytes that are quick to search."""
     return mark_list_numbers(plain).encode("utf-8", "replace").translate(None, _DROPPED)
+
+
+def letter_count(content: bytes) -> int:
+    """Bytes of condensed text that belong to letters of any script."""
+    symbols = 3 * content.count(0xE2) + 4 * content.count(0xF0)
+    return max(0, len(content.translate(None, NOT_LETTERS)) - symbols)
+
+
+def is_wordless(content: bytes) -> bool:
+    """Whether condensed text is padding, a grid or a drawing."""
+    return letter_count(content) < len(content) / 4 or len(set(content.translate(None, NOT_LETTERS))) < 4

@@ -15,7 +15,8 @@ _BACKWARD_WHITESPACE = re.compile(r"\\?(?:\s|[nrt]\\)*+")
 
 def whitespace_flood(text: str, end: int) -> Loop | None:
     """Nothing but whitespace, plain or JSON-escaped, for `FLOOD_LENGTH` characters."""
-    if not (text[-1].isspace() or "\\" in text[-2:]):
+    tail = text[-8:]
+    if not (tail.isspace() or "\\" in tail):
         return None
     run = _BACKWARD_WHITESPACE.match(text[: -2 * FLOOD_LENGTH - 1 : -1])
     if not run or run.end() < FLOOD_LENGTH:

@@ -1,27 +1,31 @@
 """The close study of suspicious text: how it repeats, and what kind of text it is."""
 
 import re
+from itertools import islice
 from math import exp, log1p
 from typing import NamedTuple
 
-from antiloop._detection.text.condense import LIST_MARK, NOT_LETTERS, condense, unescape
+from antiloop._detection.text.condense import LIST_MARK, NOT_LETTERS, condense, is_wordless, letter_count, unescape
 
-_KEPT = 12_000
+MEMORY = 12_000
+"""Bytes of condensed text in which an echo is looked for."""
+PADDING_PATIENCE, GRID_PATIENCE = 600, 1_300
+"""Characters without words, on one line and on several, before which nothing is judged."""
+
 _NEAR = 500
 _MAKEUP_WINDOW = 384
 # Characters over which the two running averages fade.
 _RECENT, _SUSTAINED = 320, 1_600
 _LONGEST_RUN = 8_000
-_NUMBER_IN_PLACE = re.compile(rb"[^0-9]{0,3}[0-9]+")
+_LONG_OUTPUT, _LONGEST_POSITION = 10_000, 64_000
+_NUMBER = re.compile(rb"[0-9]+")
 
 
 def _character_class(byte: int) -> int:
     character = chr(byte)
     if byte >= 0xC0:
         return ord("*")
-    if byte >= 0x80 or character.isalpha():
-        return ord("a")
-    if character.isdigit():
+    if character in "0123456789":
         return ord("0")
     if character in '|"<>={};_[]()/&':
         return ord("=")
@@ -71,6 +75,8 @@ class Makeup(NamedTuple):
     """How long the output already is."""
     echo_run: float
     """How long the text has mostly echoed itself."""
+    wordless_run: float
+    """How long it has been padding, a grid or a drawing."""
     copy_run: float
     """How long whole passages have come again and again."""
 
@@ -80,23 +86,35 @@ NAMES = (
     *(f"sustained_{name}" for name in Echoes._fields),
     *Makeup._fields,
 )
-_NO_ECHOES = (0.0,) * len(Echoes._fields)
+_NO_ECHOES = Echoes._make([0.0] * len(Echoes._fields))
 
 
 class Signals:
     """Running measurements of one stream. Text that is skipped counts as new."""
 
-    __slots__ = ("_content", "_copy_run", "_recent", "_sustained", "_wording", "echo_run")
+    __slots__ = (
+        "_content",
+        "_copy_run",
+        "_ends_in_echo",
+        "_recent",
+        "_sustained",
+        "_wording",
+        "_wordless_run",
+        "echo_run",
+    )
 
     def __init__(self) -> None:
         self._content = self._wording = b""
-        self._recent = self._sustained = list(_NO_ECHOES)
+        self._recent = self._sustained = _NO_ECHOES
         self.echo_run = self._copy_run = 0.0
+        self._wordless_run = 0
+        self._ends_in_echo = False
 
     def skip(self, text: str) -> None:
         """Remember `text` without studying it."""
         self._remember(unescape(text))
-        self._average(Echoes._make(_NO_ECHOES), len(text))
+        self._average(_NO_ECHOES, len(text))
+        self._wordless_run = 0
 
     def study(self, text: str) -> None:
         """Remember and measure the next piece."""
@@ -104,43 +122,52 @@ class Signals:
         content, wording = self._remember(plain)
         if content:
             self._average(self._echoes(content, wording), len(plain))
+        self._wordless_run = self._wordless_run + len(plain) if is_wordless(self._content[-64:]) else 0
 
     @property
-    def echo(self) -> float:
-        """How much of the recent text repeats in any way, from 0 to 1."""
-        _, phrase_near, wording_near, _, line_seen, *_ = self._recent
-        return max(phrase_near, wording_near, line_seen)
+    def echoing(self) -> bool:
+        """Whether the recent text repeats enough to be worth further study."""
+        recent = self._recent
+        return recent.phrase_near > 0.3 or recent.wording_near > 0.3 or recent.line_seen > 0.3 or self.stale
 
     @property
-    def stale(self) -> float:
-        """How much of the last few thousand characters is made of phrases that came before."""
-        return self._sustained[0]
+    def stale(self) -> bool:
+        """Whether the last few thousand characters are nearly all phrases that came before."""
+        return self._sustained.phrase_seen > 0.7
 
-    @property
-    def wordless(self) -> bool:
-        """Whether the latest text is padding, a grid or a drawing."""
-        latest = self._content[-64:]
-        letters = latest.translate(None, NOT_LETTERS)
-        return len(set(letters)) < 4 or len(letters) - 3 * letters.count(0xE2) < len(latest) / 4
+    def excused(self, position: int) -> bool:
+        """Whether the text has a plain reason to repeat, which no fitted weight may overrule."""
+        recent = self._recent
+        if not self._ends_in_echo or recent.numbers_move > 0.35:
+            return True
+        latest = self._content[-_MAKEUP_WINDOW:]
+        if 0 < self._wordless_run < (GRID_PATIENCE if latest.count(b"\n", -200) > 1 else PADDING_PATIENCE):
+            return True
+        # Long work, such as reasoning, often stutters and recovers.
+        if position > _LONG_OUTPUT and 16 * self._copy_run < min(position, _LONGEST_POSITION):
+            return True
+        # Code and data reuse their parts all the time, so there it takes copies in a row.
+        return recent.back_to_back < 0.3 and letter_count(latest) < 0.8 * len(latest)
 
     def values(self, position: int) -> list[float]:
         """Every signal, in the order of `NAMES`."""
         content = self._content
         classes = content[-_MAKEUP_WINDOW:].translate(_CLASSES)
         count, size = classes.count, len(classes) + 1
-        symbols, list_numbers = count(b"*"), count(LIST_MARK)
+        list_numbers = count(LIST_MARK)
         makeup = Makeup(
-            letters=max(0, count(b"a") - 2 * symbols) / size,
+            letters=letter_count(content[-_MAKEUP_WINDOW:]) / size,
             digits=min(1, 3 * count(b"0") / size),
-            symbols=min(1, 3 * symbols / size),
+            symbols=min(1, 3 * count(b"*") / size),
             markup=min(1, 4 * count(b"=") / size),
             line_breaks=min(1, 10 * count(b"\n") / size),
             earlier_line_breaks=min(1, content.count(b"\n", -4 * _MAKEUP_WINDOW) / 60),
             list_numbers=min(1, 40 * list_numbers / size),
             in_a_list=list_numbers > 0,
             alphabet=min(1, len(set(content[-192:])) / 48),
-            position=log1p(min(position, 64_000) / 1_000) / 3,
+            position=log1p(min(position, _LONGEST_POSITION) / 1_000) / 3,
             echo_run=log1p(self.echo_run / 500) / 3,
+            wordless_run=min(1, self._wordless_run / 3_000),
             copy_run=log1p(self._copy_run / 500) / 3,
         )
         return [*self._recent, *self._sustained, *makeup]
@@ -148,13 +175,14 @@ class Signals:
     def _remember(self, plain: str) -> tuple[int, int]:
         content = condense(plain)
         wording = content.translate(None, NOT_LETTERS)
-        self._content = self._content[-_KEPT:] + content
+        self._content = self._content[-MEMORY:] + content
         self._wording = self._wording[-_NEAR:] + wording
         return len(content), len(wording)
 
     def _echoes(self, new_content: int, new_wording: int) -> Echoes:
         content, wording = self._content, self._wording
         seen = near = worded = square = line = often = passage = 0
+        self._ends_in_echo = False
         for third in range(3):
             worded += new_wording > 2 and _distance(wording, len(wording) - new_wording * third // 3, 12) > 0
             end = len(content) - new_content * third // 3
@@ -162,6 +190,7 @@ class Signals:
             if not (distance := _distance(content, end, 12)):
                 continue
             seen += 1
+            self._ends_in_echo |= third == 0
             near += distance < _NEAR
             if not (distance := _distance(content, end, 24)):
                 continue
@@ -173,16 +202,19 @@ class Signals:
                 often += 1
                 distance = _distance(content, end, 128)
                 passage += distance > 0 and _distance(content, end - distance, 128) > 0
-        numbers = _NUMBER_IN_PLACE.findall(content, len(content) - new_content) if new_wording < new_content else []
-        moved = any(content.count(number) < 2 for number in numbers[-4:])
+        numbers = _NUMBER.finditer(content, len(content) - new_content)
+        moved = any(not _distance(content, found.end(), len(found[0]) + 3) for found in islice(numbers, 4))
         return Echoes(seen / 3, near / 3, worded / 3, square / 3, line / 3, often / 3, passage / 3, moved)
 
     def _average(self, echoes: Echoes, size: int) -> None:
-        recent, sustained = exp(-size / _RECENT), exp(-size / _SUSTAINED)
-        self._recent = [new + (old - new) * recent for old, new in zip(self._recent, echoes, strict=True)]
-        self._sustained = [new + (old - new) * sustained for old, new in zip(self._sustained, echoes, strict=True)]
+        self._recent = _blend(self._recent, echoes, exp(-size / _RECENT))
+        self._sustained = _blend(self._sustained, echoes, exp(-size / _SUSTAINED))
         self.echo_run = _run(self.echo_run, size, max(echoes.phrase_seen, echoes.wording_near), setback=2)
         self._copy_run = _run(self._copy_run, size, echoes.passage_often, setback=3)
+
+
+def _blend(average: Echoes, latest: Echoes, kept: float) -> Echoes:
+    return Echoes._make([new + (old - new) * kept for old, new in zip(average, latest, strict=True)])
 
 
 def _run(length: float, size: int, share: float, setback: int) -> float:

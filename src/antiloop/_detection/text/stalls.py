@@ -2,13 +2,22 @@
 
 import re
 
-from antiloop._detection.text.condense import NOT_LETTERS, condense, mark_list_numbers, unescape
+from antiloop._detection.text.condense import (
+    NOT_LETTERS,
+    condense,
+    is_wordless,
+    letter_count,
+    mark_list_numbers,
+    unescape,
+)
 
 PATIENCE = 6_000
 
 _LONGEST_UNIT = 1_000
 _MOST_NUMBERS_PER_UNIT = 12
+_MOST_LINES = 12
 _MOST_WORDS = 80
+_SENTENCE_ENDS = (". ", "? ", "! ", "}, ")
 _NUMBER_OR_CLOCK = re.compile(r"[0-9]{1,18}(?:(?::[0-9][0-9])+(?:[.,][0-9]{3}\b)?)?")
 _UNSPACED_BREAKS = "，。、！？"
 
@@ -23,7 +32,7 @@ def one_template(plain: str) -> bool:
 def only_counts(text: str) -> bool:
     """Whether `text` ends in one short unit over and over, in which only a count or a clock moves."""
     # The glance spares healthy text the long look.
-    if len(text) < PATIENCE or not one_template(unescape(text[-2 * _LONGEST_UNIT - 200 :])[20:-20]):
+    if not one_template(unescape(text[-2 * _LONGEST_UNIT - 200 :])[20:-20]):
         return False
     # The edges may hold part of an escape, a number or a clock.
     plain = unescape(text[-PATIENCE:])[20:-20]
@@ -33,31 +42,44 @@ def only_counts(text: str) -> bool:
     return bool(numbers) and any(_move_as_one(numbers, columns) for columns in range(1, _MOST_NUMBERS_PER_UNIT + 1))
 
 
-def same_few_words(text: str) -> bool:
-    """Whether `text` ends in prose that only rearranges a few words. Data is allowed to do that."""
-    if len(text) < PATIENCE:
+def only_rearranges(text: str) -> bool:
+    """Whether `text` ends in the same few lines, words or emoji in changing order."""
+    plain = mark_list_numbers(unescape(text[-PATIENCE:]))
+    return _few_lines(plain) or _few_words(plain)
+
+
+def _few_lines(plain: str) -> bool:
+    for mark in _SENTENCE_ENDS:
+        plain = plain.replace(mark, "\n")
+    lines = plain.split("\n")[1:-1]
+    distinct = set(lines)
+    if len(lines) < 3 * _MOST_LINES or len(distinct) > _MOST_LINES:
         return False
-    plain = unescape(text[-PATIENCE:])
-    spaced = mark_list_numbers(plain)
+    contents = {condense(line) for line in distinct}
+    wordings = {content.translate(None, NOT_LETTERS) for content in contents}
+    # Lines that differ only in numbers or symbols are the rows of a table or a grid.
+    return len(wordings) == len(contents) and not is_wordless(b"".join(contents))
+
+
+def _few_words(plain: str) -> bool:
     for mark in _UNSPACED_BREAKS:
-        spaced = spaced.replace(mark, " ")
-    words = spaced.split()[1:-1]
-    unbroken = len(words) < 20
-    if unbroken:
-        words = [plain[at : at + 2] for at in range(20, len(plain) - 20, 6)]
+        plain = plain.replace(mark, " ")
+    words = plain.split()[1:-1]
+    if len(words) < 20:
+        # Without spaces a word is two characters. In ASCII such text is a sequence, like DNA, and so is data.
+        if plain.isascii():
+            return False
+        words = [plain[at : at + 2] for at in range(20, len(plain) - 20, 3)]
     half = len(words) // 2
     known = set(words[:half])
     if len(known) > _MOST_WORDS or len(set(words[half:]) - known) > half / 100:
         return False
     content = condense(plain)
     data_marks = len(content) - len(content.translate(None, b"0123456789|{<=:&("))
-    if unbroken:
-        # Sequences, such as DNA, are data in a few ASCII letters.
-        return not plain.isascii() and data_marks < 0.04 * len(content)
-    bare_commas = plain.count(",") - plain.count(", ") - plain.count(",\n")
-    symbols = content.count(0xE2) + content.count(0xF0)
-    letters = len(content.translate(None, NOT_LETTERS)) - 3 * symbols
-    return data_marks + bare_commas + plain.count("\t") < 0.04 * len(content) and letters > 0.6 * len(content)
+    data_marks += plain.count("\t") + plain.count(",") - plain.count(", ") - plain.count(",\n")
+    one_line_of_emoji = "\n" not in plain and b"\xf0" in content
+    prose = letter_count(content) > 0.6 * len(content) and not is_wordless(content[-400:])
+    return data_marks < 0.04 * len(content) and (one_line_of_emoji or prose)
 
 
 def _move_as_one(numbers: list[int], columns: int) -> bool:
