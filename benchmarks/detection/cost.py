@@ -66,14 +66,14 @@ def _nanoseconds(factory: Callable[[], Any], streams: Sequence[Sequence[str]]) -
 
 
 def _slowest_feed(tokens: Sequence[str]) -> int:
-    """Each feed counts with the best of two runs, which keeps the scheduler's pauses out."""
+    """Each feed counts with the best of two runs, which keeps other processes' noise out."""
 
     def run() -> Iterator[int]:
         feed = Detector().feed
         for token in tokens:
-            start = time.perf_counter_ns()
+            start = time.thread_time_ns()
             loop = feed(token)
-            yield time.perf_counter_ns() - start
+            yield time.thread_time_ns() - start
             if loop:
                 return
 
@@ -104,8 +104,9 @@ def main() -> None:
     print(f"a new detector: {_nanoseconds(Detector, [()] * 100_000) / 100_000:.0f} ns, {_bytes_held('')} bytes")
     print(f"a million empty chunks: {_nanoseconds(Detector, [[''] * 10**6]) / 1e6:.0f} ms")
 
-    hard = [row for row in [*rows, *generate(range(2))] if row.label != "ordinary"]
-    slowest, name = max((_slowest_feed(_TOKEN.findall(row.text)), row.id) for row in hard)
+    hard = {row.id: row.text for row in [*rows, *generate(range(2))] if row.label != "ordinary"}
+    hard |= {name: body(maker, Random(0), 10**5) for name, maker in _LONG_STREAMS.items()}
+    slowest, name = max((_slowest_feed(_TOKEN.findall(text)), name) for name, text in hard.items())
     print(f"slowest feed: {slowest / 1e6:.2f} ms, in {name}")
 
     print("| stream | ns a character at 100 kB | at 10 MB, in one chunk | KiB held |\n|---|--:|--:|--:|")

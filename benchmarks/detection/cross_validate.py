@@ -13,18 +13,13 @@ from benchmarks.detection.corpus import load
 from benchmarks.detection.figures import HEADER, measure
 from benchmarks.detection.fit import TRAINING_SEEDS, fit, generated_traces
 from benchmarks.detection.plot import draw
-from benchmarks.detection.traces import Trace, trace
+from benchmarks.detection.traces import Trace, cut_by, trace
 
 _FOLDS = 5
 _SPLITS = 3
 _LEVELS = get_args(Sensitivity)
 
 Cuts = list[int | None]
-
-
-def cut_by(judge: Judge, item: Trace) -> int | None:
-    checkpoints = zip(item.positions.tolist(), item.signals, strict=True)
-    return next((position for position, signals in checkpoints if judge(signals.tolist())), item.ruled_at)
 
 
 def held_out_cuts(scored: Sequence[Trace], always_fitted: Sequence[Trace], split: int) -> dict[str, Cuts]:

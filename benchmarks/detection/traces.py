@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from antiloop._detection.text.judge import Judge
 from antiloop._detection.text.signals import NAMES
 from antiloop._detection.text.watch import Watch
 from benchmarks.detection.corpus import Row
@@ -34,3 +35,9 @@ def trace(row: Row, generated: bool = False) -> Trace:
         loop = watch.read(row.text[watch.position : end])
     table = np.array(signals, dtype=np.float32).reshape(-1, len(NAMES))
     return Trace(row, generated, np.array(positions), table, loop and loop.detected_at)
+
+
+def cut_by(judge: Judge, item: Trace) -> int | None:
+    """Where a detector with this judge cuts the row."""
+    checkpoints = zip(item.positions.tolist(), item.signals, strict=True)
+    return next((position for position, signals in checkpoints if judge(signals.tolist())), item.ruled_at)

@@ -1,7 +1,5 @@
 """The detector for one stream of text."""
 
-import sys
-
 from antiloop._detection.loop import Loop
 from antiloop._detection.policy import Policy
 from antiloop._detection.text.extra_rules import ExtraRules
@@ -9,6 +7,7 @@ from antiloop._detection.text.judge import shipped_judge
 from antiloop._detection.text.watch import QUIET_BLOCK, Watch
 
 _DEFAULT_POLICY = Policy()
+_NO_CAP = 2**62
 
 
 class Detector:
@@ -22,7 +21,7 @@ class Detector:
         elif not isinstance(policy, Policy):
             raise TypeError(f"policy must be a Policy or None, not {type(policy).__name__}")
         self._sensitivity = policy.sensitivity
-        self._cap = policy.max_chars or sys.maxsize
+        self._cap = policy.max_chars or _NO_CAP
         self._rules = ExtraRules(policy.rules) if policy.rules else None
         self._watch: Watch | None = None
         self._loop: Loop | None = None
@@ -41,29 +40,26 @@ class Detector:
         return self._look(text)
 
     def _look(self, chunk: str) -> Loop | None:
-        loop = self._loop
-        if loop is None:
-            loop = self._read_blocks()
-            if self._rules and (extra := self._rules.feed(chunk)):
-                loop = loop if loop and loop.detected_at <= extra.detected_at else extra
-            if loop is None:
-                return None
-        self._loop, self._pending, self._due, self._watch, self._rules = loop, "", 0, None, None
-        return loop
-
-    def _read_blocks(self) -> Loop | None:
+        """Pass every whole block of pending text to the watch, then apply the cap and the further rules."""
         watch = self._watch
         if watch is None:
+            if self._loop:
+                self._pending = ""
+                return self._loop
             watch = self._watch = Watch(shipped_judge(self._sensitivity))
-        pending, start = self._pending, 0
-        allowed = self._cap - watch.position
-        while (end := start + watch.block_size) <= len(pending) and end <= allowed:
-            if loop := watch.read(pending[start:end]):
-                return loop
+        pending, start, loop = self._pending, 0, None
+        room = self._cap - watch.position
+        while loop is None and (end := start + watch.block_size) <= len(pending) and end <= room:
+            loop = watch.read(pending[start:end])
             start = end
-        if len(pending) > allowed:
-            return Loop(kind="output_cap", onset=self._cap, detected_at=self._cap + 1, period=0, repeats=0, sample="")
-        self._pending = pending[start:]
+        if loop is None and len(pending) > room:
+            loop = Loop(kind="output_cap", onset=self._cap, detected_at=self._cap + 1, period=0, repeats=0, sample="")
         if self._rules is None:
-            self._due = watch.block_size if end <= allowed else allowed - start + 1
-        return None
+            self._due = watch.block_size if end <= room else room - start + 1
+        elif (extra := self._rules.feed(chunk)) and (loop is None or extra.detected_at < loop.detected_at):
+            loop = extra
+        if loop is None:
+            self._pending = pending[start:]
+        else:
+            self._loop, self._pending, self._due, self._watch, self._rules = loop, "", 0, None, None
+        return loop

@@ -13,13 +13,13 @@ _ENDING = re.compile(r".{0,8}?(?:\n|\\n){1,4}|[.!?。]? ?")
 _BACKWARD_WHITESPACE = re.compile(r"\\?(?:\s|[nrt]\\)*+")
 
 
-def whitespace_flood(text: str, end: int) -> Loop | None:
-    """Nothing but whitespace, plain or JSON-escaped, for `FLOOD_LENGTH` characters."""
+def whitespace_flood(text: str, end: int, patience: int = FLOOD_LENGTH) -> Loop | None:
+    """Nothing but whitespace, plain or JSON-escaped, for `patience` characters."""
     tail = text[-8:]
     if not (tail.isspace() or "\\" in tail):
         return None
-    run = _BACKWARD_WHITESPACE.match(text[: -2 * FLOOD_LENGTH - 1 : -1])
-    if not run or run.end() < FLOOD_LENGTH:
+    run = _BACKWARD_WHITESPACE.match(text[: -3 * FLOOD_LENGTH : -1])
+    if not run or run.end() < patience:
         return None
     length = run.end()
     return Loop(

@@ -2,19 +2,20 @@
 
 from antiloop._detection.loop import Loop
 from antiloop._detection.text.condense import unescape
-from antiloop._detection.text.cycles import exact_cycle, shared_ending, to_boundary
+from antiloop._detection.text.cycles import exact_cycle, shared_ending, to_boundary, whitespace_flood
 from antiloop._detection.text.stalls import one_template
 
 _SEARCHED = 12_000
-_PROBE = 20
-_MOST_PROBES = 64
-_MISSES_TO_STOP = 6
+_PROBE = 16
+_MOST_PROBES = 100
 
 
-def describe(text: str, end: int, rough_length: int) -> Loop:
-    """The loop that fills about the last `rough_length` characters of `text`. `end` is the length of the stream."""
+def describe(text: str, end: int) -> Loop:
+    """The loop that `text` ends in. `end` is the length of the stream."""
+    if flood := whitespace_flood(text, end, patience=200):
+        return flood
     latest = text[-_SEARCHED:]
-    first, second = _first_two_copies(latest, rough_length)
+    first, second = _first_two_copies(latest)
     repeated = len(latest) - second
     if exact := exact_cycle(text, end, patience=max(100, repeated * 2 // 3), copies=2):
         return exact
@@ -32,35 +33,31 @@ def _counts(plain: str) -> bool:
     return any(digit in plain for digit in "0123456789") and one_template(plain[:-12])
 
 
-def _first_two_copies(text: str, rough_length: int) -> tuple[int, int]:
+def _first_two_copies(text: str) -> tuple[int, int]:
     """Where the first copy starts, and where the stretch starts that mostly came before."""
-    # In escaped CJK the digits are the content, and a character takes six.
+    # In escaped CJK a character takes six, and only the digits that start a line are not content.
     escaped = text.count("\\u", -600) > 30
-    probe = 3 * _PROBE if escaped else _PROBE
-    masked = text
-    for digit in "" if escaped else "123456789":
-        masked = masked.replace(digit, "0")
-    stride = max(probe // 2, 3 * rough_length // 2 // _MOST_PROBES)
-    balance = best = 0
-    earlier, later = len(text) // 2, len(text)
-    for end in range(len(text), probe, -stride)[:_MOST_PROBES]:
-        found = masked.find(masked[end - probe : end], 0, end - 1)
-        balance += 1 if found >= 0 else -1
-        if balance > best:
-            best, earlier, later = balance, found + probe, end
-        elif balance < best - _MISSES_TO_STOP:
-            break
-    # A probe's first occurrence may be many copies back, so step to earlier copies until the probe is in the second.
-    for _ in range(4):
-        shared = shared_ending(masked, earlier, later)
-        earlier, later = earlier - shared, later - shared
-        found = masked.find(masked[earlier : earlier + probe], earlier + 1, later + probe)
-        later = found if found > 0 else later
-        found = masked.find(masked[max(0, later - probe) : later], 0, later - 1)
-        if found < 0:
-            break
-        earlier = found + min(probe, later)
-    else:
-        earlier = max(0, min(earlier, later - 1) - probe)
-    shift = to_boundary(text, later, later - earlier)
+    probe, lead = (3 * _PROBE, "\\n") if escaped else (_PROBE, "")
+    for digit in "123456789":
+        text = text.replace(lead + digit, lead + "0")
+    # Once in long strides, and then closely from there.
+    later = _earliest_echo(text, len(text), probe, stride=max(probe, len(text) // 30), misses=1)
+    later = _earliest_echo(text, later, probe, stride=probe // 2, misses=8)
+    earlier = text.find(text[later - probe : later], 0, later - 1) + probe
+    if earlier < probe:
+        return len(text) - probe, len(text)
+    shared = shared_ending(text, earlier, later)
+    shift = to_boundary(text, later - shared, later - earlier) - shared
     return earlier + shift, later + shift
+
+
+def _earliest_echo(text: str, start: int, probe: int, stride: int, misses: int) -> int:
+    """Walks back from `start` to the point after which probes that came before most outnumber new ones."""
+    balance, best, earliest = 0, 0, start
+    for end in range(start, probe, -stride)[:_MOST_PROBES]:
+        balance += 1 if text.find(text[end - probe : end], 0, end - 1) >= 0 else -1
+        if balance > best:
+            best, earliest = balance, end
+        elif balance < best - misses:
+            break
+    return earliest

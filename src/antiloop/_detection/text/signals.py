@@ -22,6 +22,7 @@ _NUMBER = re.compile(rb"[0-9]+")
 
 
 def _character_class(byte: int) -> int:
+    """One mark each for symbols, digits and markup. Line breaks and list marks stay as they are."""
     character = chr(byte)
     if byte >= 0xC0:
         return ord("*")
@@ -95,20 +96,20 @@ class Signals:
     __slots__ = (
         "_content",
         "_copy_run",
-        "_ends_in_echo",
+        "_echo_run",
         "_recent",
+        "_repeats_now",
         "_sustained",
         "_wording",
         "_wordless_run",
-        "echo_run",
     )
 
     def __init__(self) -> None:
         self._content = self._wording = b""
         self._recent = self._sustained = _NO_ECHOES
-        self.echo_run = self._copy_run = 0.0
+        self._echo_run = self._copy_run = 0.0
         self._wordless_run = 0
-        self._ends_in_echo = False
+        self._repeats_now = False
 
     def skip(self, text: str) -> None:
         """Remember `text` without studying it."""
@@ -120,9 +121,11 @@ class Signals:
         """Remember and measure the next piece."""
         plain = unescape(text)
         content, wording = self._remember(plain)
+        self._repeats_now = False
         if content:
             self._average(self._echoes(content, wording), len(plain))
-        self._wordless_run = self._wordless_run + len(plain) if is_wordless(self._content[-64:]) else 0
+        wordless = is_wordless(self._content[-64:]) or len(set(self._content[-12:])) < 3
+        self._wordless_run = self._wordless_run + len(plain) if wordless else 0
 
     @property
     def echoing(self) -> bool:
@@ -138,7 +141,7 @@ class Signals:
     def excused(self, position: int) -> bool:
         """Whether the text has a plain reason to repeat, which no fitted weight may overrule."""
         recent = self._recent
-        if not self._ends_in_echo or recent.numbers_move > 0.35:
+        if not self._repeats_now or recent.numbers_move > 0.35:
             return True
         latest = self._content[-_MAKEUP_WINDOW:]
         if 0 < self._wordless_run < (GRID_PATIENCE if latest.count(b"\n", -200) > 1 else PADDING_PATIENCE):
@@ -166,7 +169,7 @@ class Signals:
             in_a_list=list_numbers > 0,
             alphabet=min(1, len(set(content[-192:])) / 48),
             position=log1p(min(position, _LONGEST_POSITION) / 1_000) / 3,
-            echo_run=log1p(self.echo_run / 500) / 3,
+            echo_run=log1p(self._echo_run / 500) / 3,
             wordless_run=min(1, self._wordless_run / 3_000),
             copy_run=log1p(self._copy_run / 500) / 3,
         )
@@ -182,7 +185,7 @@ class Signals:
     def _echoes(self, new_content: int, new_wording: int) -> Echoes:
         content, wording = self._content, self._wording
         seen = near = worded = square = line = often = passage = 0
-        self._ends_in_echo = False
+        ends_in_echo = thrice = False
         for third in range(3):
             worded += new_wording > 2 and _distance(wording, len(wording) - new_wording * third // 3, 12) > 0
             end = len(content) - new_content * third // 3
@@ -190,7 +193,8 @@ class Signals:
             if not (distance := _distance(content, end, 12)):
                 continue
             seen += 1
-            self._ends_in_echo |= third == 0
+            ends_in_echo |= third == 0
+            thrice = thrice or _distance(content, end - distance, 12) > 0
             near += distance < _NEAR
             if not (distance := _distance(content, end, 24)):
                 continue
@@ -202,6 +206,8 @@ class Signals:
                 often += 1
                 distance = _distance(content, end, 128)
                 passage += distance > 0 and _distance(content, end - distance, 128) > 0
+        # Saying something twice is no loop, and neither is text that has just moved on.
+        self._repeats_now = ends_in_echo and thrice
         numbers = _NUMBER.finditer(content, len(content) - new_content)
         moved = any(not _distance(content, found.end(), len(found[0]) + 3) for found in islice(numbers, 4))
         return Echoes(seen / 3, near / 3, worded / 3, square / 3, line / 3, often / 3, passage / 3, moved)
@@ -209,12 +215,12 @@ class Signals:
     def _average(self, echoes: Echoes, size: int) -> None:
         self._recent = _blend(self._recent, echoes, exp(-size / _RECENT))
         self._sustained = _blend(self._sustained, echoes, exp(-size / _SUSTAINED))
-        self.echo_run = _run(self.echo_run, size, max(echoes.phrase_seen, echoes.wording_near), setback=2)
+        self._echo_run = _run(self._echo_run, size, max(echoes.phrase_seen, echoes.wording_near), setback=2)
         self._copy_run = _run(self._copy_run, size, echoes.passage_often, setback=3)
 
 
 def _blend(average: Echoes, latest: Echoes, kept: float) -> Echoes:
-    return Echoes._make([new + (old - new) * kept for old, new in zip(average, latest, strict=True)])
+    return Echoes._make([new + (average[at] - new) * kept for at, new in enumerate(latest)])
 
 
 def _run(length: float, size: int, share: float, setback: int) -> float:

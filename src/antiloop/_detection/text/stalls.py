@@ -29,26 +29,26 @@ def one_template(plain: str) -> bool:
     return not template or (0 < period <= _LONGEST_UNIT and template.endswith(template[:-period]))
 
 
-def only_counts(text: str) -> bool:
-    """Whether `text` ends in one short unit over and over, in which only a count or a clock moves."""
-    # The glance spares healthy text the long look.
-    if not one_template(unescape(text[-2 * _LONGEST_UNIT - 200 :])[20:-20]):
-        return False
+def stalled(text: str, stale: bool) -> bool:
+    """Whether `text` ends in a stall. Rearrangements are looked for only in text already known to be `stale`."""
     # The edges may hold part of an escape, a number or a clock.
-    plain = unescape(text[-PATIENCE:])[20:-20]
-    if not one_template(plain):
+    if one_template(unescape(text[-2 * _LONGEST_UNIT - 200 :])[20:-20]):
+        plain = unescape(text[-PATIENCE:])[20:-20]
+        return one_template(plain) and _only_counts(plain)
+    if not stale:
         return False
-    numbers = [0 if ":" in found else int(found) for found in _NUMBER_OR_CLOCK.findall(plain)[4:-4]]
-    return bool(numbers) and any(_move_as_one(numbers, columns) for columns in range(1, _MOST_NUMBERS_PER_UNIT + 1))
-
-
-def only_rearranges(text: str) -> bool:
-    """Whether `text` ends in the same few lines, words or emoji in changing order."""
     plain = mark_list_numbers(unescape(text[-PATIENCE:]))
     return _few_lines(plain) or _few_words(plain)
 
 
+def _only_counts(plain: str) -> bool:
+    """Whether nothing but one count, or a clock, moves."""
+    numbers = [0 if ":" in found else int(found) for found in _NUMBER_OR_CLOCK.findall(plain)[4:-4]]
+    return not numbers or any(_move_as_one(numbers, columns) for columns in range(1, _MOST_NUMBERS_PER_UNIT + 1))
+
+
 def _few_lines(plain: str) -> bool:
+    """Whether the same few lines or sentences come in changing order."""
     for mark in _SENTENCE_ENDS:
         plain = plain.replace(mark, "\n")
     lines = plain.split("\n")[1:-1]
@@ -62,6 +62,7 @@ def _few_lines(plain: str) -> bool:
 
 
 def _few_words(plain: str) -> bool:
+    """Whether prose uses the same few words, or one line the same few emoji. Data is allowed to."""
     for mark in _UNSPACED_BREAKS:
         plain = plain.replace(mark, " ")
     words = plain.split()[1:-1]
