@@ -237,4 +237,14 @@ async def test_a_suggestion_for_a_locked_model_becomes_an_instruction(server):
         await drain(guard(model.astream("x")))
     await with_sampling(model, cut.value.event.suggested).bind_tools([lookup]).ainvoke("x")
     assert "temperature" not in server.bodies[1]
-    assert "Do not repeat" in server.bodies[1]["messages"][-1]["content"]
+    assert "do not repeat" in server.bodies[1]["messages"][-1]["content"].lower()
+
+
+@pytest.mark.parametrize("sync", [False, True])
+async def test_an_unstreamed_loop_does_not_reach_the_cache_but_the_good_answer_does(sync):
+    cache = InMemoryCache()
+    model = ReplayChatModel(outputs=[LOOP, GOOD, LOOP], disable_streaming=True, cache=cache)
+    runnable = with_loop_retry(model)
+    for _ in range(2):
+        assert (runnable.invoke("x") if sync else await runnable.ainvoke("x")).text == GOOD
+    assert [answer[0].text for answer in cache._cache.values()] == [GOOD]

@@ -277,3 +277,15 @@ async def test_a_hidden_loop_that_an_sdk_dresses_as_its_own_error_is_still_a_loo
     server.script(THINKING_LOOP)
     with pytest.raises(RepetitionError):
         await drain(guard(rewrapping()))
+
+
+async def test_a_dict_that_only_resembles_a_known_shape_is_not_passed_unchecked():
+    with pytest.raises(TypeError, match="read="):
+        await drain(guard(stream_of([{"event": "token", "data": "a"}])))
+    with pytest.raises(RepetitionError):
+        await drain(guard(stream_of([{"type": "text", "text": token} for token in tokens(LOOP)])))
+
+
+async def test_an_observer_never_raises(caplog):
+    assert await drain(guard(stream_of([b"a"]), on_loop="observe")) == [b"a"]
+    assert "unchecked" in caplog.text

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from antiloop._retry import drivers
-from antiloop._retry.climb import Attempt, Climb
+from antiloop._retry.climb import Climb
 from antiloop._sampling.ladder import Ladder
 from antiloop._sampling.settings import Sampling
 from antiloop._service.arguments import check_type
@@ -38,8 +38,8 @@ async def retry(
     """
     climb = _climber(ladder, sampling, service)()
 
-    async def attempt(planned: Attempt) -> T:
-        if not inspect.isawaitable(result := call(planned.sampling)):
+    async def attempt(climb: Climb) -> T:
+        if not inspect.isawaitable(result := call(climb.sampling)):
             raise TypeError("call must return an awaitable; use retry_stream() for a stream, or retry_sync()")
         return _checked(await result, climb)
 
@@ -55,7 +55,7 @@ def retry_sync(
 ) -> T:
     """`retry` for a plain function."""
     climb = _climber(ladder, sampling, service)()
-    return drivers.run_sync(climb, lambda planned: _checked(call(planned.sampling), climb))
+    return drivers.run_sync(climb, lambda climb: _checked(call(climb.sampling), climb))
 
 
 def retry_stream(
@@ -68,7 +68,7 @@ def retry_stream(
 ) -> AsyncGenerator[T | RepetitionDetected, None]:
     """Guard `open_stream(sampling)` and yield its chunks. Between attempts, yield the event: discard what you have."""
     start = _climber(ladder, sampling, service)
-    return drivers.stream(start, lambda planned: open_stream(planned.sampling), lambda: Checker(None, read_chunk=read))
+    return drivers.stream(start, lambda climb: open_stream(climb.sampling), lambda: Checker(None, read_chunk=read))
 
 
 def retry_stream_sync(
@@ -81,17 +81,15 @@ def retry_stream_sync(
 ) -> Generator[T | RepetitionDetected, None, None]:
     """`retry_stream` for a plain iterator."""
     start = _climber(ladder, sampling, service)
-    return drivers.stream_sync(
-        start, lambda planned: open_stream(planned.sampling), lambda: Checker(None, read_chunk=read)
-    )
+    return drivers.stream_sync(start, lambda climb: open_stream(climb.sampling), lambda: Checker(None, read_chunk=read))
 
 
 def _climber(ladder: Ladder | None, sampling: Sampling | None, service: DetectorService | None) -> Callable[[], Climb]:
     ladder = check_type("ladder", ladder, Ladder) or _DEFAULT_LADDER
     if not all(isinstance(model, str) for model in ladder.models):
         raise TypeError("ladder: a step's model must be a name here; model objects work with antiloop.langchain")
-    sampling = check_type("sampling", sampling, Sampling) or Sampling()
-    return partial(Climb, ladder, sampling, check_type("service", service, DetectorService))
+    first = check_type("sampling", sampling, Sampling) or Sampling()
+    return partial(Climb, ladder, lambda _: first, check_type("service", service, DetectorService))
 
 
 def _checked(result: T, climb: Climb) -> T:

@@ -27,14 +27,9 @@ class Climb(Scope):
     """One call's way up a ladder. Each loop that is cut within it uses one step, whoever detects it."""
 
     def __init__(
-        self,
-        ladder: Ladder,
-        sampling: Sampling,
-        service: DetectorService | None,
-        sampling_of: Callable[[Any], Sampling] | None = None,
-        *,
-        loops: int = 0,
+        self, ladder: Ladder, sampling_of: Callable[[Any], Sampling], service: DetectorService | None, *, loops: int = 0
     ) -> None:
+        """`sampling_of` gives the settings of a step's model, or for None those of the call as it stands."""
         super().__init__(service, enclosing_scope())
         self._steps = ladder.retries
         self._sampling_of = sampling_of
@@ -42,29 +37,38 @@ class Climb(Scope):
         self._identity = object()
         self._next: Attempt | None = None
         self.loops = loops
-        self.attempt = Attempt(sampling)
         self.retried = False
+        self.attempt: Attempt | None = None
+        """None while the call is to be made as it stands."""
         if ladder.start:
-            first = self._switch(ladder.start.model)
+            first = self._switch(self._current(), ladder.start.model)
             self.attempt = Attempt(begin(first.sampling, ladder.start), first.model)
 
     def plan(self, *, cut: bool) -> Plan:
         with self._lock:
-            attempt, following = self.loops + 1, None
+            current, attempt, following = self._current(), self.loops + 1, None
             if cut and self.loops < len(self._steps):
                 step = self._steps[self.loops]
-                base = self._switch(step.model)
-                following = advance(base.sampling, step, attempt=attempt + 1, switched=base != self.attempt)
+                base = self._switch(current, step.model)
+                switched = base.model is not current.model or base.sampling != current.sampling
+                following = advance(base.sampling, step, attempt=attempt + 1, switched=switched)
                 self._next = Attempt(following, base.model)
             self.loops += cut
-            return Plan(self._identity, attempt, self.attempt.sampling, following)
+            return Plan(self._identity, attempt, current.sampling, following)
 
-    def _switch(self, model: Any) -> Attempt:
-        if model is None or model is self.attempt.model:
-            return self.attempt
+    @property
+    def sampling(self) -> Sampling:
+        """The settings of the attempt to make now."""
+        return self._current().sampling
+
+    def _current(self) -> Attempt:
+        return self.attempt or Attempt(self._sampling_of(None))
+
+    def _switch(self, current: Attempt, model: Any) -> Attempt:
+        if model is None or model is current.model:
+            return current
         if isinstance(model, str):
-            return Attempt(self.attempt.sampling.model_copy(update={"model": model}), self.attempt.model)
-        assert self._sampling_of is not None
+            return Attempt(current.sampling.model_copy(update={"model": model}), current.model)
         return Attempt(self._sampling_of(model), model)
 
     def retries(self, error: BaseException) -> bool:

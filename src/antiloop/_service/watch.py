@@ -1,33 +1,27 @@
-"""The detection state of one guarded stream."""
+"""One guarded stream, and what follows a loop in it."""
 
 import itertools
 import uuid
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
 
 from antiloop._detection.loop import Loop
 from antiloop._detection.policy import Channel
 from antiloop._service.error import RepetitionError
 from antiloop._service.lane import Lane
-from antiloop._service.log import logger
+from antiloop._service.lanes import Lanes
 from antiloop._service.report import Announce, Report, make_event
 from antiloop._service.scope import Labels, Plan, Scope
 from antiloop._service.service import DetectorService
 
-MAX_RUNS = 4096
-"""Unfinished model calls that one stream may interleave. Beyond it the oldest starts afresh."""
-MAX_CALLS = 128
-"""Tool calls that one response may interleave. Beyond it the oldest starts afresh."""
 _MAX_REPORTS = 1024
-_SILENT_CHUNKS = 100
 
 _serials = itertools.count()
 
 
-class Watch(Scope):
-    """A lane for each run and channel. Readers push text in; whoever drives the stream then calls `judge`."""
+class Watch(Scope, Lanes):
+    """Readers push text into its lanes, and whoever drives the stream then calls `judge`."""
 
     def __init__(
         self,
@@ -39,28 +33,23 @@ class Watch(Scope):
         describe: Callable[[], Labels] = dict,
         announce: Announce | None = None,
     ) -> None:
-        super().__init__(service, parent)
+        Scope.__init__(self, service, parent)
+        Lanes.__init__(self, self.service.policy)
         self.cuts = cuts
         self.describe = describe
         self.announce = announce
-        self.hits: list[tuple[Lane, Loop]] = []
-        """Loops that wait for `judge`."""
         self.reports: deque[Report] | None = None
         """Loops that guards within this one have reported."""
         self.event_listener: Announce | None = None
+        self.stops_quietly = False
         self.needs_wire = True
         """Whether the stream's chunks may lack reasoning that the HTTP response has."""
-        self.sees_wire = False
         self.hidden_cut: RepetitionError | None = None
+        """The error raised for a loop in that reasoning."""
         self.ending = False
-        self.stops_quietly = False
-        self._runs: dict[Hashable, dict[Hashable, Lane]] = {}
+        """Whether its responses have been severed, as any further one must be."""
         self._serial = next(_serials)
         self._stream_id: str | None = None
-        self._silence = 0
-        self._warned = False
-        self._has_read = False
-        self._has_skipped = False
         if parent and parent.lingers:
             self._join_same_call()
         if counted:
@@ -76,83 +65,6 @@ class Watch(Scope):
         if any(peer.cuts for peer in peers):
             for peer in peers:
                 peer.cuts = True
-
-    def add(self, run: Hashable, channel: Any, text: str) -> None:
-        """`channel` may also be the key of a tool call's lane."""
-        try:
-            lane = self._runs[run][channel]
-        except KeyError:
-            lane = self.lane(run, channel)
-        lane.pieces.append(text)
-        lane.room -= len(text)
-        if lane.room <= 0:
-            self.flush(lane)
-
-    def flush(self, lane: Lane) -> None:
-        if (loop := lane.flush()) is not None:
-            self.hits.append((lane, loop))
-
-    def lane(self, run: Hashable, channel: Channel) -> Lane:
-        lanes = self._lanes(run)
-        if channel not in lanes:
-            lanes[channel] = Lane(self.service.policy, channel)
-        return lanes[channel]
-
-    def add_args(self, run: Hashable, index: Hashable, text: str, tool: str | None, call_id: object) -> None:
-        lanes = self._lanes(run)
-        key = ("call", call_id if index is None else index)
-        lane = lanes.get(key)
-        # Some servers give every call the same index, and some give whole calls with neither index nor id.
-        if lane is None or (call_id and lane.call_id and call_id != lane.call_id) or (tool and key[1] is None):
-            lane = lanes[key] = Lane(self.service.policy, "tool_args", tool, call_id)
-            if len(lanes) > MAX_CALLS:
-                del lanes[next(old for old in lanes if isinstance(old, tuple))]
-        if text:
-            self.add(run, key, text)
-
-    def end(self, run: Hashable) -> None:
-        self._runs.pop(run, None)
-
-    def restart(self) -> None:
-        self._runs.clear()
-
-    def silence(self) -> None:
-        self._silence += 1
-        if self._silence == _SILENT_CHUNKS and not self.sees_wire and not self._runs:
-            self.warn(
-                "A model sends only empty chunks. If it is reasoning, its LangChain class drops that text, so a loop "
-                "in it cannot be seen from here. To watch it, give the model a guarded HTTP client, as in "
-                "ChatOpenAI(http_async_client=antiloop.http.guard_client(httpx2.AsyncClient()))."
-            )
-
-    def skip(self) -> None:
-        self._has_skipped = True
-
-    def finish(self) -> None:
-        """The stream has ended by itself."""
-        if self._has_skipped and not self._has_read:
-            self.warn(
-                "A guarded graph stream had no model tokens, so nothing was checked. Add 'messages' to stream_mode."
-            )
-
-    def warn(self, message: str) -> None:
-        """Say that part of this stream goes unchecked, once."""
-        if not self._warned:
-            self._warned = True
-            logger.warning(message)
-
-    def channels(self, run: Hashable) -> set[Channel]:
-        """The channels on which `run` has had text."""
-        return {lane.channel for lane in self._runs.get(run, {}).values()}
-
-    def _lanes(self, run: Hashable) -> dict[Hashable, Lane]:
-        lanes = self._runs.get(run)
-        if lanes is None:
-            lanes = self._runs[run] = {}
-            self._has_read = True
-            if len(self._runs) > MAX_RUNS:
-                del self._runs[next(iter(self._runs))]
-        return lanes
 
     def judge(self, labels: Labels | None = None) -> RepetitionError | None:
         """Report the waiting loops. Returns the error if this watch is to cut its stream."""
@@ -192,9 +104,12 @@ class Watch(Scope):
 
     def labels(self) -> Labels:
         self._stream_id = self._stream_id or uuid.uuid4().hex
+        return {"stream_id": self._stream_id, **self.describe()}
+
+    def request_labels(self) -> Labels:
+        """What the HTTP request says, if there is no doubt which one it is."""
         connections = self.connections.copy()
-        of_request = connections.pop().labels() if len(connections) == 1 else {}
-        return {"stream_id": self._stream_id, **of_request, **self.describe()}
+        return connections.pop().labels() if len(connections) == 1 else {}
 
     def remember(self, report: Report) -> None:
         self.shared_reports().append(report)
@@ -218,7 +133,7 @@ class Watch(Scope):
         """Drop all state. A context that was copied meanwhile may keep the empty shell."""
         self.closed = True
         self.service._watches.discard(self)
-        self._runs.clear()
+        self.restart()
         self.hidden_cut = None
         self.describe, self.announce, self.event_listener, self.reports = dict, None, None, None
 

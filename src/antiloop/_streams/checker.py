@@ -74,12 +74,12 @@ class Checker:
     def _judge(self, chunk: Any, watch: Watch) -> None:
         labels = labels_of(chunk)
         labels["metadata"] = {**labels.get("metadata", {}), **self._metadata}
-        if error := watch.judge(labels):
+        if error := watch.judge({**labels, **watch.request_labels()}):
             raise error
 
     def _unreadable(self, chunk: Any, watch: Watch) -> None:
         problem = f"antiloop cannot find the text in a chunk of type {type(chunk).__name__}"
-        if self._has_read:
+        if self._has_read or self._on_loop == "observe":
             watch.warn(f"{problem}, so such chunks go unchecked. Pass read=<function> to guard() to read them.")
         else:
             # Failing on the first chunk shows the mistake in development. Later on it would cut healthy work.

@@ -78,6 +78,11 @@ def bound_sampling(runnable: Any, kwargs: Kwargs | None = None) -> Sampling:
     return sampling_of(model, {**bound, **(kwargs or {})}) if model else Sampling(provider="unknown", locked=True)
 
 
+def sampling_for_step(runnable: Any, kwargs: Kwargs, other: Any) -> Sampling:
+    """The settings that a step starts from: those of the model that it switches to, or else the call's own."""
+    return bound_sampling(runnable, kwargs) if other is None else bound_sampling(other)
+
+
 def resample_bound(runnable: Any, kwargs: Kwargs, target: Sampling) -> tuple[Any, dict[str, Any]]:
     """The runnable and the call's arguments that send `target`, apart from its instruction."""
     model, bound = unbind(runnable)

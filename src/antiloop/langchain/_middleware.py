@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -13,7 +14,7 @@ from langchain_core.runnables import ensure_config
 from langchain_core.runnables.config import get_callback_manager_for_config, var_child_runnable_config
 
 from antiloop._retry import drivers
-from antiloop._retry.climb import Attempt, Climb
+from antiloop._retry.climb import Climb
 from antiloop._sampling.ladder import Ladder
 from antiloop._service.arguments import check_choice, check_type
 from antiloop._service.error import RepetitionError
@@ -21,7 +22,15 @@ from antiloop._service.report import Report, make_event
 from antiloop._service.service import DetectorService
 from antiloop._streams.readers.langchain import labels_of_metadata
 from antiloop.langchain._announce import announcer
-from antiloop.langchain._bindings import bound_sampling, check_ladder, instructed, portable, resample_bound, with_note
+from antiloop.langchain._bindings import (
+    check_ladder,
+    instructed,
+    portable,
+    resample_bound,
+    sampling_for_step,
+    with_note,
+)
+from antiloop.langchain._cache import without_caching_loops
 from antiloop.langchain._callback import RepetitionCallbackHandler, with_handler
 from antiloop.langchain._history import (
     STOP_KEY,
@@ -63,7 +72,7 @@ class RepetitionMiddleware(AgentMiddleware[Any, Any, Any]):
         call = _AgentCall(request, self._ladder, self._service)
         try:
             with call.guarded(self._handler):
-                return call.marked(drivers.run_sync(call.climb, lambda attempt: handler(call.request_for(attempt))))
+                return call.marked(drivers.run_sync(call.climb, lambda _: handler(call.next_request())))
         except RepetitionError as error:
             return self._give_up(error)
 
@@ -73,7 +82,7 @@ class RepetitionMiddleware(AgentMiddleware[Any, Any, Any]):
         call = _AgentCall(request, self._ladder, self._service)
         try:
             with call.guarded(self._handler):
-                return call.marked(await drivers.run(call.climb, lambda attempt: handler(call.request_for(attempt))))
+                return call.marked(await drivers.run(call.climb, lambda _: handler(call.next_request())))
         except RepetitionError as error:
             return self._give_up(error)
 
@@ -108,8 +117,8 @@ class _AgentCall:
         self._run = run = _node_runs.setdefault(id(request.state), _NodeRun(request.state))
         self._request = request
         self._warning: str | None = None
-        self._own = bound_sampling(request.model, request.model_settings)
-        self.climb = Climb(ladder, self._own, service, bound_sampling, loops=run.loops)
+        sampling_of = partial(sampling_for_step, request.model, request.model_settings)
+        self.climb = Climb(ladder, sampling_of, service, loops=run.loops)
 
     @contextmanager
     def guarded(self, handler: RepetitionCallbackHandler) -> Iterator[None]:
@@ -132,7 +141,7 @@ class _AgentCall:
             **labels_of_metadata(config.get("metadata", {})),
             "stream_id": uuid.uuid4().hex,
             "tool": found.tool,
-            "sampling": self._own,
+            "sampling": self.climb.sampling,
             "attempt": 1 + found.warned,
             "will_retry": not found.warned,
         }
@@ -142,17 +151,18 @@ class _AgentCall:
         error._ladder = self._run  # Other sampling is no answer to it, so no ladder further out takes it up.
         return error
 
-    def request_for(self, attempt: Attempt) -> ModelRequest[Any]:
+    def next_request(self) -> ModelRequest[Any]:
         request = self._request
-        model, settings = request.model, request.model_settings
-        if attempt.model is not None:
-            model, settings = attempt.model, portable(settings)
-        if attempt.sampling is not self._own:
-            model, settings = resample_bound(model, settings, attempt.sampling)
-        messages = with_earlier_warnings(request.messages)
+        model, settings, messages = request.model, request.model_settings, with_earlier_warnings(request.messages)
         if self._warning:
             messages = with_note(messages, self._warning)
-        return request.override(model=model, model_settings=settings, messages=instructed(messages, attempt.sampling))
+        if attempt := self.climb.attempt:
+            if attempt.model is not None:
+                model, settings = attempt.model, portable(settings)
+            model, settings = resample_bound(model, settings, attempt.sampling)
+            messages = instructed(messages, attempt.sampling)
+        model = without_caching_loops(model, self.climb.service.policy)
+        return request.override(model=model, model_settings=settings, messages=messages)
 
     def marked(self, response: ModelResponse[Any]) -> ModelResponse[Any]:
         """Record a warning on the answer to it, which is how the next call knows of it."""

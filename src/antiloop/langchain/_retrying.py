@@ -2,13 +2,14 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeVar
 
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableSequence
 from langchain_core.runnables.configurable import DynamicRunnable
 
 from antiloop._retry import drivers
-from antiloop._retry.climb import Attempt, Climb
+from antiloop._retry.climb import Climb
 from antiloop._sampling.ladder import Ladder
 from antiloop._service.arguments import check_type
 from antiloop._service.log import logger
@@ -17,13 +18,14 @@ from antiloop._streams.checker import PassThrough
 from antiloop._streams.guard import Guard
 from antiloop.langchain._bindings import (
     AnyRunnable,
-    bound_sampling,
     check_ladder,
     instructed,
     rebind,
     resample_bound,
+    sampling_for_step,
     switch,
 )
+from antiloop.langchain._cache import without_caching_loops
 from antiloop.langchain._callback import RepetitionCallbackHandler, with_handler
 from antiloop.langchain._tree import ModelWrapper, has_model, hides_model, is_model, replace_models, require_model
 
@@ -105,32 +107,30 @@ class _Retrying(ModelWrapper):
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         call = _Call(self, input, config, kwargs)
-        return drivers.run_sync(call.climb, lambda attempt: call.make("invoke", attempt))
+        return drivers.run_sync(call.climb, lambda _: call.make("invoke"))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         call = _Call(self, input, config, kwargs)
-        return await drivers.run(call.climb, lambda attempt: call.make("ainvoke", attempt))
+        return await drivers.run(call.climb, lambda _: call.make("ainvoke"))
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
         call = _Call(self, input, config, kwargs)
         if self.live:
-            yield from drivers.stream_sync(
-                lambda: call.climb, lambda attempt: call.make("stream", attempt), PassThrough
-            )
+            yield from drivers.stream_sync(lambda: call.climb, lambda _: call.make("stream"), PassThrough)
         else:
-            yield from drivers.run_sync(call.climb, lambda attempt: list(call.make("stream", attempt)))
+            yield from drivers.run_sync(call.climb, lambda _: list(call.make("stream")))
 
     async def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> AsyncIterator[Any]:
         call = _Call(self, input, config, kwargs)
         if self.live:
-            attempts = drivers.stream(lambda: call.climb, lambda attempt: call.make("astream", attempt), PassThrough)
+            attempts = drivers.stream(lambda: call.climb, lambda _: call.make("astream"), PassThrough)
             async with aclosing(attempts):
                 async for chunk in attempts:
                     yield chunk
             return
 
-        async def collect(attempt: Attempt) -> list[Any]:
-            async with Guard(call.make("astream", attempt), PassThrough(), call.climb) as chunks:
+        async def collect(climb: Climb) -> list[Any]:
+            async with Guard(call.make("astream"), PassThrough(), climb) as chunks:
                 return [chunk async for chunk in chunks]
 
         for chunk in await drivers.run(call.climb, collect):
@@ -143,24 +143,26 @@ class _Call:
     def __init__(self, owner: _Retrying, prompt: Any, config: RunnableConfig | None, kwargs: dict[str, Any]) -> None:
         self._prompt, self._kwargs, self._tail = prompt, kwargs, owner.tail
         self._config = with_handler(config, owner.handler)
-        self._model = rebind(owner.bound, self._configured)
-        self._own = bound_sampling(self._model, kwargs)
-        self.climb = Climb(owner.ladder, self._own, owner.service, bound_sampling)
+        self._model = model = rebind(owner.bound, self._configured)
+        self.climb = Climb(owner.ladder, partial(sampling_for_step, model, kwargs), owner.service)
 
     def _configured(self, model: Any) -> Any:
         return model.prepare(self._config)[0] if isinstance(model, DynamicRunnable) else model
 
-    def make(self, method: str, attempt: Attempt) -> Any:
+    def make(self, method: str) -> Any:
         model, kwargs, config = self._model, self._kwargs, self._config.copy()
         # astream_events takes the tokens of the run that it has named from the output, where they come late or mixed.
         if self.climb.retried or (method == "astream" and _is_tapped(config)):
             config.pop("run_id", None)
-        if attempt.model is not None:
-            model, kwargs = switch(model, attempt.model, kwargs), {}
-        if attempt.sampling is not self._own:
+        prompt = self._prompt
+        if attempt := self.climb.attempt:
+            if attempt.model is not None:
+                model, kwargs = switch(model, attempt.model, kwargs), {}
             model, kwargs = resample_bound(model, kwargs, attempt.sampling)
+            prompt = instructed(prompt, attempt.sampling)
+        model = without_caching_loops(model, self.climb.service.policy)
         runnable = model | self._tail if self._tail else model
-        return getattr(runnable, method)(instructed(self._prompt, attempt.sampling), config, **kwargs)
+        return getattr(runnable, method)(prompt, config, **kwargs)
 
 
 def _is_tapped(config: RunnableConfig) -> bool:

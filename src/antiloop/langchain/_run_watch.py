@@ -8,7 +8,6 @@ from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import LLMResult
 
-from antiloop._sampling.settings import Sampling
 from antiloop._service.scope import Labels, Scope, current_scope, enclosing_scope
 from antiloop._service.service import DetectorService
 from antiloop._service.watch import Watch
@@ -80,7 +79,6 @@ class RunWatch(Watch):
         labels = {**super().labels(), **labels_of_metadata(self._metadata)}
         if self._call:
             labels["sampling"] = sampling_of(self._call.model, self._call.kwargs)
-        labels.setdefault("sampling", Sampling.read({"temperature": self._metadata.get("ls_temperature")}))
         return {**labels, "run_id": self.run_id, "message_id": self.message_id or f"lc_run--{self.run_id}"}
 
     def read_result(self, result: LLMResult) -> None:

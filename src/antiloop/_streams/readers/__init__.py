@@ -20,7 +20,7 @@ _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RecursionError
 # These repeat text that other events carry, or carry none.
 _PASSIVE_EVENTS = frozenset(
     {"message_start", "message_delta", "message_stop", "content_block_stop", "ping", "error", "keepalive"}
-    | {"text", "thinking", "input_json", "signature", "citation"}
+    | {"input_json", "signature", "citation"}
 )
 _PASSIVE_PREFIXES = ("content.", "refusal.", "tool_calls.", "logprobs.")
 
@@ -76,7 +76,7 @@ def _read_record(chunk: Any, sink: Sink) -> bool | None:
     elif (kind := record.get("type")) == "content_block_delta":
         anthropic.read_block_delta(record, sink)
     elif "event" in record:
-        langchain.read_event(record, sink)
+        return langchain.read_event(record, sink)
     elif "ns" in record or "params" in record:
         return langchain.read_graph_item(record, sink)
     elif "role" in record and ("content" in record or "tool_calls" in record):
@@ -103,6 +103,9 @@ def _read_typed_event(kind: str, event: Any, sink: Sink) -> bool | None:
         anthropic.read_block_start(event, sink)
     elif kind == "chunk":
         return _read_record(event["chunk"], sink)
+    elif kind in ("text", "thinking"):
+        # With a snapshot it is the SDK helper's echo of a delta, and otherwise a content block.
+        read_content(None if "snapshot" in event else event, sink, None)
     else:
         return kind in _PASSIVE_EVENTS or kind.startswith(_PASSIVE_PREFIXES)
     return None

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+from antiloop._sampling.settings import Sampling
 from antiloop._service.scope import Labels
 from antiloop._streams.readers.content import read_args, read_content
 from antiloop._streams.readers.sink import Fields, Sink
@@ -13,6 +14,7 @@ _FRAMEWORK_KEYS = ("langgraph_", "ls_", "lc_", "checkpoint_", "__")
 _UNNAMED_ID_LENGTH = len("lc_") + 36
 _BY_ID = object()
 _PIECE_LIMIT = 200
+_PROTOCOL_EVENTS = ("message-", "content-block-", "error", "provider")
 _PROTOCOL_RUN = "protocol"
 
 
@@ -64,7 +66,7 @@ def read_protocol_event(event: Fields, sink: Sink, run: Hashable = _PROTOCOL_RUN
         read_args(block.get("args"), sink, run, event["index"], block.get("name"), block.get("id"))
 
 
-def read_event(event: Fields, sink: Sink) -> None:
+def read_event(event: Fields, sink: Sink) -> bool:
     """An event of `astream_events`. Parsers and chains repeat the model's tokens, so only its own events count."""
     kind = event["event"]
     if kind == "on_chat_model_stream":
@@ -77,8 +79,11 @@ def read_event(event: Fields, sink: Sink) -> None:
         if getattr(output, "type", None) == "ai" and not sink.channels(event["run_id"]):
             read_message(output, sink, event["run_id"])
         sink.end(event["run_id"])
-    elif not kind.startswith("on_"):
+    elif kind.startswith(_PROTOCOL_EVENTS):
         read_protocol_event(event, sink)
+    else:
+        return kind.startswith("on_") and "run_id" in event
+    return True
 
 
 def read_graph_item(item: Any, sink: Sink) -> bool:
@@ -118,6 +123,8 @@ def read_parallel(piece: Fields, sink: Sink) -> None:
         # A long string is a document passed through whole, which may repeat as much as it likes.
         elif isinstance(chunk, str) and 0 < len(chunk) <= _PIECE_LIMIT:
             sink.add(branch, "text", chunk)
+        else:
+            sink.skip()
 
 
 def labels_of_metadata(metadata: Fields) -> Labels:
@@ -129,6 +136,9 @@ def labels_of_metadata(metadata: Fields) -> Labels:
         "node": metadata.get("langgraph_node"),
         "path": tuple(name for name, has_task, _ in steps if has_task),
         "thread_id": metadata.get("thread_id"),
+        "sampling": Sampling.read({"temperature": metadata["ls_temperature"]})
+        if "ls_temperature" in metadata
+        else None,
         "metadata": {
             key: value
             for key, value in metadata.items()

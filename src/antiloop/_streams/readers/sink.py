@@ -27,7 +27,7 @@ class Sink(Protocol):
         """What came so far has been discarded, and another attempt follows."""
 
     def skip(self) -> None:
-        """A graph sent an item of another stream mode than `messages`."""
+        """An item was of a known kind that holds no tokens, such as a graph's state."""
 
     def silence(self) -> None:
         """A chunk was empty, as it is when a framework has dropped the reasoning in it."""

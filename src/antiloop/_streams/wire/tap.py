@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from functools import cache
@@ -48,7 +49,7 @@ class ResponseSevered(ModelError, RuntimeError):
     """Stops whoever still reads a response that a guard has closed. Retry layers let these bases pass."""
 
 
-class Tap:
+class Tap(ABC):
     """Stands in for `response.stream`, so that every scope around the call can close the connection."""
 
     def __init__(self, response: Any, provider: Provider, watch: Watch, marker: bytes | None) -> None:
@@ -70,9 +71,10 @@ class Tap:
         return getattr(self._stream, "elapsed", None)
 
     def _reader(self) -> Callable[[bytes], object]:
-        return self._body.feed if self._watch.needs_wire else len
+        return self._body.feed if self._watch.needs_wire else lambda data: None
 
     def _judge(self) -> None:
+        # Whoever made the call knows its ids and its model better than the response does.
         if error := self._watch.judge({**self.labels(), **labels_of(self._body.culprit), **self._watch.describe()}):
             raise error
 
@@ -87,8 +89,8 @@ class Tap:
             provider = chat_provider(model, self._request.url.host)
         return {"sampling": Sampling.read(options, request, provider=provider)}
 
-    def sever(self) -> "Future[None] | None":
-        raise NotImplementedError
+    @abstractmethod
+    def sever(self) -> "Future[None] | None": ...
 
     def _release(self) -> None:
         for scope in self._scopes:
