@@ -9,7 +9,6 @@ from functools import partial
 from itertools import count, cycle
 from pathlib import Path
 from random import Random
-from string import ascii_letters
 from typing import Any
 
 from antiloop import Detector
@@ -37,7 +36,7 @@ def _running_total(rng: Random) -> Iterator[str]:
 
 
 def _broken_runs(rng: Random) -> Iterator[str]:
-    return ("a" * rng.randint(300, 450) + "".join(rng.choices(ascii_letters, k=80)) for _ in count())
+    return ("a" * rng.randint(40, 70) + str(n * 7 + rng.randrange(7)) for n in count())
 
 
 def _noise(rng: Random) -> Iterator[str]:

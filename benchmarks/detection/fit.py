@@ -41,7 +41,7 @@ _CONTEXT = (
     "alphabet",
     "position",
 )
-_LEVELS = {"lenient": (0.003, 1.5), "balanced": (0.012, 0.0), "strict": (0.03, -1.5)}
+_LEVELS = {"lenient": (0.003, 3.0), "balanced": (0.008, 0.5), "strict": (0.03, -1.5)}
 """For each level, the share of healthy repetitive rows that may reach the review, and the review's bar as log odds."""
 
 

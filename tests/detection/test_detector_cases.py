@@ -44,7 +44,7 @@ def test_long_data_with_real_content_passes(form):
     assert Detector().feed(body(rows, Random(form), 85_000)) is None
 
 
-@pytest.mark.parametrize("shape", ["pytest", "jest", "go_tests", "terraform", "working", "subtitles"])
+@pytest.mark.parametrize("shape", ["pytest", "jest", "go_tests", "terraform", "working", "subtitles", "answer_key"])
 def test_long_work_from_one_template_passes(shape):
     assert Detector().feed(body(OPEN_ENDED[shape], Random(shape), 60_000)) is None
 

@@ -13,6 +13,7 @@ from benchmarks.detection.generated.words import (
     ADJECTIVES,
     NAMES,
     NOUNS,
+    STATES,
     VERBS,
     Maker,
     clock,
@@ -259,6 +260,12 @@ def quiz(rng: Random) -> Iterator[str]:
         yield f"{n}. {question}\n{choices}\nAnswer: {shown[1]}\n\n"
 
 
+def answer_key(rng: Random) -> Iterator[str]:
+    answers = rng.choice([*STATES[:5], ["positive", "negative", "neutral"], ["spam", "not spam"], list("ABCD")])
+    form = rng.choice(["{}. {}\n", "Item {}: {}\n", "Row {}: {}\n", "{}) {}\n", "[{}] {}\n"])
+    return (form.format(n, rng.choice(answers)) for n in count(1))
+
+
 def woven_grid(rng: Random) -> Iterator[str]:
     (opening, joiner, closing, marks), width, gap = rng.choice(_GRIDS), rng.randint(15, 36), rng.randint(3, 9)
     for row in range(width):
@@ -286,7 +293,7 @@ def hanoi(rng: Random) -> Iterator[str]:
 OPEN_ENDED: dict[str, Maker] = {
     **{name: partial(data, write) for name, write in FORMATS.items()},
     **{name: partial(per_name, template) for name, template in _PER_NAME.items()},
-    **{maker.__name__: maker for maker in (subtitles, encoded, source_file, litany)},
+    **{maker.__name__: maker for maker in (subtitles, encoded, source_file, litany, answer_key)},
     # Drawn three times, since it stands for many shapes.
     **dict.fromkeys(("working", "calculation", "trace"), working),
 }

@@ -1,12 +1,10 @@
 """Reduces text to what it says: no JSON escapes, no spacing and no list numbers."""
 
-import json
 import re
 
 LIST_MARK = b"\x01"
 NOT_LETTERS = bytes(byte for byte in range(128) if not chr(byte).isalpha())
 
-_ESCAPED_UNICODE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
 _LIST_NUMBER = re.compile(r"(\n[ #*(\[]{0,8}(?:[^\W\d]{1,12} )?)(?:\d{1,4}(?=[.):\]]\D)|(?<=# )[\d.]{3,12}(?= ))")
 _UNFINISHED = re.compile(
     r"(?:\n|\\n)[ #*(\[]*(?:[^\W\d]+ ?)?[\d.]*[):\]]?\Z|(?:\\u[dD][89abAB]\w\w)?(?:\\(?:u\w{0,3})?)?\Z"
@@ -27,7 +25,10 @@ def unescape(text: str) -> str:
     """Undo the JSON escapes of line breaks, tabs and non-ASCII characters."""
     if "\\" not in text:
         return text
-    text = _ESCAPED_UNICODE.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text)
+    if "\\u" in text:
+        text = text.encode("raw_unicode_escape").decode("raw_unicode_escape", "ignore")
+        # Emoji are escaped as two halves, which this joins.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return text.replace("\\n", "\n").replace("\\t", "\t").replace("\\r", "\r")
 
 

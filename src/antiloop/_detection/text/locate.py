@@ -36,7 +36,7 @@ def _counts(plain: str) -> bool:
 def _first_two_copies(text: str) -> tuple[int, int]:
     """Where the first copy starts, and where the stretch starts that mostly came before."""
     # In escaped CJK a character takes six, and only the digits that start a line are not content.
-    escaped = text.count("\\u", -600) > 30
+    escaped = text.count("\\u", -600) > 60
     probe, lead = (3 * _PROBE, "\\n") if escaped else (_PROBE, "")
     for digit in "123456789":
         text = text.replace(lead + digit, lead + "0")

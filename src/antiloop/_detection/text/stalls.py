@@ -3,6 +3,7 @@
 import re
 
 from antiloop._detection.text.condense import (
+    LIST_MARK,
     NOT_LETTERS,
     condense,
     is_wordless,
@@ -15,6 +16,7 @@ PATIENCE = 6_000
 
 _LONGEST_UNIT = 1_000
 _MOST_NUMBERS_PER_UNIT = 12
+_SHORT_LINE = 24
 _MOST_LINES = 12
 _MOST_WORDS = 80
 _SENTENCE_ENDS = (". ", "? ", "! ", "}, ")
@@ -38,7 +40,8 @@ def stalled(text: str, stale: bool) -> bool:
     if not stale:
         return False
     plain = mark_list_numbers(unescape(text[-PATIENCE:]))
-    return _few_lines(plain) or _few_words(plain)
+    # Short numbered lines are an answer key or a list of labels, where a few values in any order are the content.
+    return plain.count(LIST_MARK.decode()) < len(plain) / _SHORT_LINE and (_few_lines(plain) or _few_words(plain))
 
 
 def _only_counts(plain: str) -> bool:
