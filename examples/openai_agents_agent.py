@@ -40,8 +40,8 @@ class Retrying(OpenAIChatCompletionsModel):
 
 async def main(base_url="http://127.0.0.1:8080/v1"):
     async with AsyncOpenAI(base_url=base_url, api_key="none", http_client=guard_client(httpx2.AsyncClient())) as client:
-        agent = Agent("toaster", model=Retrying("local", client), model_settings=ModelSettings(temperature=0))
-        task = "Write a toast for a friend's birthday."
+        agent = Agent("poet", model=Retrying("local", client), model_settings=ModelSettings(temperature=0))
+        task = "Write a poem about autumn leaves."
         result = await Runner.run(agent, task, run_config=RunConfig(tracing_disabled=True))
     print(repr(result.final_output))
 

@@ -37,7 +37,7 @@ class Retrying(WrapperModel):
 async def main(base_url="http://127.0.0.1:8080/v1"):
     async with AsyncOpenAI(base_url=base_url, api_key="none", http_client=guard_client(httpx2.AsyncClient())) as client:
         model = Retrying(OpenAIChatModel("local", provider=OpenAIProvider(openai_client=client)))
-        result = await Agent(model, model_settings={"temperature": 0}).run("Write a toast for a friend's birthday.")
+        result = await Agent(model, model_settings={"temperature": 0}).run("Write a poem about autumn leaves.")
     print(repr(result.output))
 
 

@@ -6,12 +6,12 @@ from antiloop.testing import ReplayChatModel
 
 TASKS = {
     "greeter": "Greet a guest in one sentence.",
-    "toaster": "Write a toast for a friend's birthday.",
+    "poet": "Write a poem about autumn leaves.",
     "closer": "Say goodbye in one sentence.",
 }
 REPLAYS = {
     "greeter": ["Welcome, come on in."],
-    "toaster": ["May your birthday be a day to remember. " * 500, "To another fine year. Cheers!"],
+    "poet": ["The leaves fall, a sight to behold. " * 500, "Red and gold, they drift to rest."],
     "closer": ["Goodbye, and get home safely."],
 }
 

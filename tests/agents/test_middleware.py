@@ -5,13 +5,14 @@ from typing import TypedDict
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware, ModelRetryMiddleware, wrap_model_call
+from langchain.chat_models import init_chat_model
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
 from antiloop import Ladder, RepetitionDetected, RepetitionError, Step
-from antiloop.langchain import RepetitionMiddleware, with_sampling
+from antiloop.langchain import RepetitionMiddleware, with_loop_retry, with_sampling
 from antiloop.testing import ReplayChatModel
 from tests.support.cuts import CHAT
 from tests.support.protocols import Reply
@@ -181,3 +182,15 @@ def test_bad_settings_name_the_field():
         RepetitionMiddleware(on_failure="ignore")
     with pytest.raises(TypeError, match="ladder"):
         RepetitionMiddleware(ladder=Ladder(steps=[Step(model=3)]))
+
+
+@pytest.mark.parametrize("in_agent", [False, True])
+async def test_a_model_that_the_config_selects_is_retried_hotter(in_agent, server):
+    settings = {"base_url": f"{server.url}/v1", "api_key": "none", "configurable_fields": ["temperature"]}
+    model, config = init_chat_model("openai:local", **settings), {"configurable": {"temperature": 0.1}}
+    server.script(LOOPING, HEALTHY)
+    if in_agent:
+        await create_agent(model, middleware=[RepetitionMiddleware()]).ainvoke(CHAT, config)
+    else:
+        await with_loop_retry(model).ainvoke("x", config)
+    assert temperature_of(server.bodies[0]) == 0.1 < 0.7 <= temperature_of(server.bodies[1])

@@ -7,8 +7,8 @@ OFFLINE = {
     "wrap_a_stream": ["Worth keeping", "First, check the logs."],
     "attach_a_callback": ["Event: exact_repeat", "Try temperature"],
     "retry_hotter": ["then roll back", "Temperatures: [0.0, "],
-    "supervisor": ["toaster looped on attempt 1; will retry: True", "Welcome", "Cheers!", "Goodbye"],
-    "orchestrator": ["toaster looped; dispatching it again", "Welcome", "Cheers!", "Goodbye"],
+    "supervisor": ["poet looped on attempt 1; will retry: True", "Welcome", "Red and gold", "Goodbye"],
+    "orchestrator": ["poet looped; dispatching it again", "Welcome", "Red and gold", "Goodbye"],
 }
 
 
@@ -24,9 +24,9 @@ def test_offline(name):
     ids=lambda command: command[0],
 )
 def test_against_a_server(command, server):
-    server.choose = lambda body: LOOPING if "toast" in str(body) and not temperature_of(body) else HEALTHY
+    server.choose = lambda body: LOOPING if "poem" in str(body) and not temperature_of(body) else HEALTHY
     output = python(f"examples/{command[0]}.py", *command[1:], f"{server.url}/v1")
-    toasts = [request for request in server.requests if "toast" in str(request.body)]
-    assert [request.was_cut() for request in toasts] == [True, False]
-    assert temperature_of(toasts[1].body) >= 0.7
+    poems = [request for request in server.requests if "poem" in str(request.body)]
+    assert [request.was_cut() for request in poems] == [True, False]
+    assert temperature_of(poems[1].body) >= 0.7
     assert output.count(GOOD) == len(server.requests) - 1

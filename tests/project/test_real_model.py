@@ -12,7 +12,7 @@ from tests.support.programs import python
 
 pytestmark = pytest.mark.model
 
-PROMPT = "Write a toast for a friend's birthday."
+PROMPT = "Write a poem about autumn leaves."
 MAX_TOKENS = 3000
 
 

@@ -37,7 +37,8 @@ def oldest(folder):
     # pip takes far too long to find the test packages' matching releases.
     install = (sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", folder)
     run(*install, f".[{','.join(extras)}]", *pins, "--group", "test")
-    run(folder / "bin" / "pytest", "--quiet", "--numprocesses", "auto", "--ignore", "tests/detection")
+    skipped = ("--ignore", "tests/project/test_examples.py")  # They need the current agent frameworks.
+    run(folder / "bin" / "pytest", "--quiet", "--numprocesses", "auto", *skipped)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ from typing import Any, Self
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
 from langchain_core.prompt_values import PromptValue
-from langchain_core.runnables import Runnable, RunnableBinding
+from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
+from langchain_core.runnables.configurable import DynamicRunnable
 
 from antiloop._sampling.ladder import Ladder
 from antiloop._sampling.settings import ALIASES, Sampling
@@ -63,6 +64,22 @@ def rebind(runnable: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(runnable, RunnableBinding):
         return runnable.model_copy(update={"bound": rebind(runnable.bound, change)})
     return change(runnable)
+
+
+def selects_model(runnable: Any) -> bool:
+    """Whether this is what `init_chat_model` returns when each call's config has a say in the model."""
+    return type(runnable).__name__ == "_ConfigurableModel"
+
+
+def configured(runnable: Any, config: RunnableConfig) -> Any:
+    """`runnable` with a configurable model replaced by the one that `config` selects."""
+
+    def select(model: Any) -> Any:
+        if isinstance(model, DynamicRunnable):
+            return model.prepare(config)[0]
+        return model._model(config) if selects_model(model) else model
+
+    return runnable if unbind(runnable)[0] else rebind(runnable, select)
 
 
 def check_ladder(ladder: Ladder | None) -> Ladder:

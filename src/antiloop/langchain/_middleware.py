@@ -24,6 +24,7 @@ from antiloop._streams.readers.langchain import labels_of_metadata
 from antiloop.langchain._announce import announcer
 from antiloop.langchain._bindings import (
     check_ladder,
+    configured,
     instructed,
     portable,
     resample_bound,
@@ -117,7 +118,8 @@ class _AgentCall:
         self._run = run = _node_runs.setdefault(id(request.state), _NodeRun(request.state))
         self._request = request
         self._warning: str | None = None
-        sampling_of = partial(sampling_for_step, request.model, request.model_settings)
+        self._model = configured(request.model, var_child_runnable_config.get() or {})
+        sampling_of = partial(sampling_for_step, self._model, request.model_settings)
         self.climb = Climb(ladder, sampling_of, service, loops=run.loops)
 
     @contextmanager
@@ -157,6 +159,7 @@ class _AgentCall:
         if self._warning:
             messages = with_note(messages, self._warning)
         if attempt := self.climb.attempt:
+            model = self._model
             if attempt.model is not None:
                 model, settings = attempt.model, portable(settings)
             model, settings = resample_bound(model, settings, attempt.sampling)

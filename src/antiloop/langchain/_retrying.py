@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableSequence
-from langchain_core.runnables.configurable import DynamicRunnable
 
 from antiloop._retry import drivers
 from antiloop._retry.climb import Climb
@@ -19,8 +18,8 @@ from antiloop._streams.guard import Guard
 from antiloop.langchain._bindings import (
     AnyRunnable,
     check_ladder,
+    configured,
     instructed,
-    rebind,
     resample_bound,
     sampling_for_step,
     switch,
@@ -143,11 +142,8 @@ class _Call:
     def __init__(self, owner: _Retrying, prompt: Any, config: RunnableConfig | None, kwargs: dict[str, Any]) -> None:
         self._prompt, self._kwargs, self._tail = prompt, kwargs, owner.tail
         self._config = with_handler(config, owner.handler)
-        self._model = model = rebind(owner.bound, self._configured)
+        self._model = model = configured(owner.bound, self._config)
         self.climb = Climb(owner.ladder, partial(sampling_for_step, model, kwargs), owner.service)
-
-    def _configured(self, model: Any) -> Any:
-        return model.prepare(self._config)[0] if isinstance(model, DynamicRunnable) else model
 
     def make(self, method: str) -> Any:
         model, kwargs, config = self._model, self._kwargs, self._config.copy()

@@ -11,7 +11,7 @@ from langchain_core.tools import BaseTool
 from pydantic import BaseModel
 
 from antiloop._service.error import RepetitionError
-from antiloop.langchain._bindings import AnyRunnable, Wrapper, unbind
+from antiloop.langchain._bindings import AnyRunnable, Wrapper, selects_model, unbind
 
 Replace = Callable[[AnyRunnable], AnyRunnable]
 
@@ -37,7 +37,7 @@ def is_model(runnable: Any) -> bool:
     """A chat model, bare or bound, or one that each call's config selects."""
     while isinstance(runnable, RunnableBinding | Wrapper | DynamicRunnable):
         runnable = runnable.default if isinstance(runnable, DynamicRunnable) else runnable.bound
-    return unbind(runnable)[0] is not None
+    return unbind(runnable)[0] is not None or selects_model(runnable)
 
 
 def replace_models(runnable: AnyRunnable, replace: Replace) -> AnyRunnable:
