@@ -43,8 +43,10 @@ class Watch:
         self.position = position = self.position + self.block_size
         if position >= self._rules_due and (loop := self._apply_rules()):
             return loop
-        # The gate: three short samples of the block all came before. Healthy text mostly fails the first.
-        if self.block_size == STUDY_BLOCK or (_echoes(text, 0) and _echoes(text, 32) and _echoes(text, 64)):
+        # The gate: four short samples of the latest text all came before. Healthy text mostly fails the first.
+        if self.block_size == STUDY_BLOCK or (
+            _echoes(text, 0) and _echoes(text, 40) and _echoes(text, 80) and _echoes(text, 120)
+        ):
             return self._study()
         return None
 
