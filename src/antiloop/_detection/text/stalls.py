@@ -36,7 +36,8 @@ def stalled(text: str, stale: bool) -> bool:
     # The edges may hold part of an escape, a number or a clock.
     if one_template(unescape(text[-2 * _LONGEST_UNIT - 200 :])[20:-20]):
         plain = unescape(text[-PATIENCE:])[20:-20]
-        return one_template(plain) and _only_counts(plain)
+        # Reading numbers is slow, and the last few rule out nearly all healthy data.
+        return _only_counts(plain[-600:]) and one_template(plain) and _only_counts(plain)
     if not stale:
         return False
     plain = mark_list_numbers(unescape(text[-PATIENCE:]))
