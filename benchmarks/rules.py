@@ -4,7 +4,6 @@ python -m benchmarks.rules OUTPUTS.jsonl.xz
 """
 
 import argparse
-import re
 from collections import Counter
 from pathlib import Path
 
@@ -12,10 +11,8 @@ from rich.console import Console
 from rich.progress import track
 
 from antiloop.rules import CircuitBreaker, Rule, SuffixRepeats, TokenCycles
-from benchmarks.detection.corpus import load
+from benchmarks.detection.corpus import TOKEN, load
 
-# The chunks on which the originals' cuts were recorded.
-TOKEN = re.compile(r" ?[A-Za-z]{1,8}| ?[^\W\d_]{1,2}|\d{1,3}| ?[^\w\s]{1,3}|\s{1,8}|.", re.DOTALL)
 RULES: dict[str, tuple[Rule, str]] = {
     "SuffixRepeats()": (SuffixRepeats(), "llm7shi"),
     "SuffixRepeats.later_release()": (SuffixRepeats.later_release(), "llm7shi"),

@@ -2,8 +2,12 @@
 
 import json
 import lzma
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
+
+TOKEN = re.compile(r" ?[A-Za-z]{1,8}| ?[^\W\d_]{1,2}|\d{1,3}| ?[^\w\s]{1,3}|\s{1,8}|.", re.DOTALL)
+"""The chunks on which the peers' cuts were recorded."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Time and memory of `Detector.feed`, on a corpus and on hostile input."""
 
 import argparse
-import re
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
@@ -12,13 +11,12 @@ from random import Random
 from typing import Any
 
 from antiloop import Detector
-from benchmarks.detection.corpus import load
+from benchmarks.detection.corpus import TOKEN, load
 from benchmarks.detection.generated.healthy import OPEN_ENDED
 from benchmarks.detection.generated.outputs import body, generate
 from benchmarks.detection.generated.words import Maker
 
 # About four characters a token in English, as a model's tokenizer gives.
-_TOKEN = re.compile(r" ?[A-Za-z]{1,8}| ?[^\W\d_]{1,2}|\d{1,3}| ?[^\w\s]{1,3}|\s{1,8}|.", re.DOTALL)
 
 
 class _Floor:
@@ -96,7 +94,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     rows = load(parser.parse_args().corpus)
 
-    ordinary = [_TOKEN.findall(row.text) for row in [row for row in rows if row.label == "ordinary"][::10]]
+    ordinary = [TOKEN.findall(row.text) for row in [row for row in rows if row.label == "ordinary"][::10]]
     passes = [(_nanoseconds(Detector, ordinary), _nanoseconds(_Floor, ordinary)) for _ in range(7)]
     own, floor = (min(times) / sum(map(len, ordinary)) for times in zip(*passes, strict=True))
     print(f"ordinary rows: {own:.0f} ns a token, {own / floor:.1f}x the floor of {floor:.0f} ns")
@@ -105,7 +103,7 @@ def main() -> None:
 
     hard = {row.id: row.text for row in [*rows, *generate(range(2))] if row.label != "ordinary"}
     hard |= {name: body(maker, Random(0), 10**5) for name, maker in _LONG_STREAMS.items()}
-    slowest, name = max((_slowest_feed(_TOKEN.findall(text)), name) for name, text in hard.items())
+    slowest, name = max((_slowest_feed(TOKEN.findall(text)), name) for name, text in hard.items())
     print(f"slowest feed: {slowest / 1e6:.2f} ms, in {name}")
 
     print("| stream | ns a character at 100 kB | at 10 MB, in one chunk | KiB held |\n|---|--:|--:|--:|")

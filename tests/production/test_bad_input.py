@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessageChunk
 
-from antiloop import RepetitionError, guard_sync
+from antiloop import Detector, RepetitionError, guard_sync
 from antiloop.http import guard_client
 from tests.support.protocols import ENDPOINTS, Reply, frame
 from tests.support.samples import GOOD, LOOP
@@ -118,3 +118,12 @@ def test_an_endless_line_is_given_up_and_said(caplog):
     pieces = [b"data: ", *[b"x" * 2**20] * 40]
     assert len(read_over_http(pieces)) == sum(map(len, pieces))
     assert ["32 MiB" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("path", ["/chat/completions", "/responses", "/messages", "/api/chat"])
+def test_a_loop_that_the_last_token_completes_is_cut_before_the_end_is_passed_on(path):
+    text = LOOP[: Detector().feed(LOOP).detected_at]
+    events = iter([frame(document, path) for document in ENDPOINTS[path][0](Reply(text), {"model": "m"}, 1)])
+    with pytest.raises(RepetitionError) as cut:
+        read_over_http(events, path)
+    assert cut.value.partial == text

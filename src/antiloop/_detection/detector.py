@@ -39,6 +39,11 @@ class Detector:
             return None
         return self._look(text)
 
+    @property
+    def _room(self) -> int:
+        """Characters that can arrive before `feed` looks again, so a caller may hold back fewer than this."""
+        return self._due - len(self._pending)
+
     def _look(self, chunk: str) -> Loop | None:
         """Pass every whole block of pending text to the watch, then apply the cap and the further rules."""
         watch = self._watch

@@ -27,7 +27,7 @@ class Lane:
         self._size = 0
         watched = channel in policy.channels and tool not in policy.exempt_tools
         self._detector = Detector(policy) if watched else None
-        self.room = _until_due(self._detector) if self._detector else 0
+        self.room = self._detector._room if self._detector else 0
 
     def flush(self) -> Loop | None:
         """A lane gives its loop once, and ignores what follows."""
@@ -42,14 +42,10 @@ class Lane:
             self._size += len(text)
         if (loop := detector.feed(text)) is not None:
             self._detector = None
-        self.room = _until_due(detector)
+        self.room = detector._room
         return loop
 
     @property
     def text(self) -> str:
         """What had arrived by the last flush."""
         return "".join(self._kept)
-
-
-def _until_due(detector: Detector) -> int:
-    return detector._due - len(detector._pending)

@@ -1,5 +1,6 @@
 """How guards, callbacks and ladders that are nested in one another find each other."""
 
+import asyncio
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -47,6 +48,9 @@ class Scope:
 
     lingers = False
     """Whether it stays the current scope while its consumer does other things, which it must not take for its own."""
+
+    awaited_by: "asyncio.Task[Any] | None" = None
+    """A task that does nothing but wait for the model calls in this scope, so its cancellation is meant for them."""
 
     def __init__(self, service: DetectorService | None, parent: "Scope | None") -> None:
         self.parent = parent

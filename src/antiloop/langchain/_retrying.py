@@ -1,5 +1,6 @@
 """`with_loop_retry`: a ladder around each model of a chain."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
 from functools import partial
@@ -14,7 +15,6 @@ from antiloop._service.arguments import check_type
 from antiloop._service.log import logger
 from antiloop._service.service import DetectorService
 from antiloop._streams.checker import PassThrough
-from antiloop._streams.guard import Guard
 from antiloop.langchain._bindings import (
     AnyRunnable,
     check_ladder,
@@ -129,7 +129,8 @@ class _Retrying(ModelWrapper):
             return
 
         async def collect(climb: Climb) -> list[Any]:
-            async with Guard(call.make("astream"), PassThrough(), climb) as chunks:
+            climb.awaited_by = asyncio.current_task()
+            async with aclosing(call.make("astream")) as chunks:
                 return [chunk async for chunk in chunks]
 
         for chunk in await drivers.run(call.climb, collect):

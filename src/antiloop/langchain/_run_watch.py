@@ -55,8 +55,10 @@ class RunWatch(Watch):
             self._release = capture_async()
         elif client := call.sync_http_client():
             self._release = capture_sync(client)
-        if LOSES_CANCELLATION and call and call.method == "agenerate" and (task := asyncio.current_task()):
-            self.caller, self._cancels = task, task.cancelling()
+        if LOSES_CANCELLATION and call and call.is_async:
+            waiting = (scope.awaited_by for scope in self.outwards())
+            if task := asyncio.current_task() if call.method == "agenerate" else next(filter(None, waiting), None):
+                self.caller, self._cancels = task, task.cancelling()
 
     def take_response(self) -> bool:
         taken = self.starting

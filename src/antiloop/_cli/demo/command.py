@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         title, stream = f"Replay of real, recorded output of {recording.model}. No model is running.", recording.stream
     console.print(Text(printable(title), "bold"), Text(f"Prompt: {printable(prompt)}"), sep="\n")
-    logging.getLogger("antiloop").setLevel(logging.ERROR)  # The event is shown in full instead.
+    # Without any handler, Python would print each loop's log line into the middle of the stream.
+    logging.getLogger("antiloop").addHandler(logging.NullHandler())
     try:
         return anyio.run(_show, console, stream, Sampling(temperature=0, model=args.model))
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, KeyError) as error:

@@ -11,6 +11,9 @@ from antiloop._service.watch import Watch
 from antiloop._streams.readers import read
 
 LINE_LIMIT = 32 * 1024 * 1024
+_BATCH = 16
+_SIZE_MARGIN = 20
+_TOKEN_EVENT_LIMIT = 512
 
 
 class Body:
@@ -69,6 +72,27 @@ class Body:
             if len(self._unfinished) > LINE_LIMIT:
                 self._unfinished.clear()
                 watch.warn(f"A line of a streamed response is over {LINE_LIMIT >> 20} MiB and goes unchecked.")
+
+
+def in_batches(feed: Callable[[bytes], None]) -> Callable[[bytes], None]:
+    """Parse a run of token events together, which is cheaper than one by one between the SDK's own work.
+
+    Tokens come in reads of about one size. Any other read, such as the end of the answer, is parsed at once with all
+    that was held, so nothing is left unchecked by the time the SDK learns that the answer is complete.
+    """
+    held: list[bytes] = []
+    usual = 0
+
+    def feed_later(data: bytes) -> None:
+        nonlocal usual
+        held.append(data)
+        if len(held) == _BATCH or not -_SIZE_MARGIN < len(data) - usual < _SIZE_MARGIN or data[-1:] != b"\n":
+            usual = len(data) if len(data) < _TOKEN_EVENT_LIMIT else 0
+            batch = b"".join(held)
+            held.clear()
+            feed(batch)
+
+    return feed_later
 
 
 def _read_leniently(line: bytes) -> Any:

@@ -19,7 +19,7 @@ from antiloop._service.log import log_fault
 from antiloop._service.scope import Labels
 from antiloop._service.watch import Watch
 from antiloop._streams.readers import labels_of
-from antiloop._streams.wire.body import Body
+from antiloop._streams.wire.body import Body, in_batches
 
 _ENDPOINTS: dict[str, Provider] = {
     "/completions": "openai-compatible",
@@ -71,7 +71,11 @@ class Tap(ABC):
         return getattr(self._stream, "elapsed", None)
 
     def _reader(self) -> Callable[[bytes], object]:
-        return self._body.feed if self._watch.needs_wire else lambda data: None
+        if not self._watch.needs_wire:
+            return lambda data: None
+        # Under another guard it must find a loop first, as the innermost, and so cannot hold anything back.
+        alone = not any(isinstance(scope, Watch) for scope in self._scopes)
+        return in_batches(self._body.feed) if alone else self._body.feed
 
     def _judge(self) -> None:
         # Whoever made the call knows its ids and its model better than the response does.
