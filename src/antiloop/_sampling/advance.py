@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from antiloop._retry.default_steps import DEFAULT_STEPS
+from antiloop._sampling.default_steps import DEFAULT_STEPS
 from antiloop._sampling.providers import DIALECTS
 from antiloop._sampling.settings import Sampling, Step
 

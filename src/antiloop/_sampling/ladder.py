@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from antiloop._retry.default_steps import DEFAULT_STEPS
 from antiloop._sampling.advance import INSTRUCTION
+from antiloop._sampling.default_steps import DEFAULT_STEPS
 from antiloop._sampling.settings import Step
 
 _END = "<END>"
