@@ -1,6 +1,7 @@
 """Every Python block of the manual runs, those of one page in order, and so does every `antiloop` command."""
 
 import ast
+import asyncio
 import inspect
 import re
 import shlex
@@ -26,7 +27,9 @@ async def test_code_blocks_run(page, server, monkeypatch):
     for block in blocks(page, "python"):
         source = block.replace("http://127.0.0.1:8080", server.url)
         code = compile(source, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        if inspect.isawaitable(result := eval(code, namespace)):
+        if "asyncio.run(" in block:
+            await asyncio.to_thread(eval, code, namespace)
+        elif inspect.isawaitable(result := eval(code, namespace)):
             await result
     for command in (line for block in blocks(page, "sh") for line in block.splitlines()):
         program, *arguments = shlex.split(command, comments=True)
