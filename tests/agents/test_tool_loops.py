@@ -111,3 +111,10 @@ def test_a_history_gives_the_same_verdict_at_the_same_step_as_a_live_detector(ca
         assert bool(find_step_loop(history, Policy())) == bool(live)
         if live:
             break
+
+
+def test_a_model_that_refuses_a_user_turn_after_a_tool_gets_the_warning_in_the_result():
+    model = ReplayChatModel(outputs=[*calls(7), GOOD], model="mistral-small")
+    state = create_agent(model, [search], middleware=[RepetitionMiddleware()]).invoke(CHAT)
+    assert [message.type for message in model.calls[-1].messages if "load_rates" in message.text] == ["tool"]
+    assert not any("load_rates" in message.text for message in state["messages"])

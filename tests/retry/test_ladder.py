@@ -69,6 +69,8 @@ def test_the_instruction_joins_the_last_user_message():
     assert sampling.messages([{"role": "user", "content": "a"}]) == [{"role": "user", "content": "a\n\nBe brief."}]
     assert sampling.messages([{"role": "user", "content": blocks}])[0]["content"][-1]["text"] == "Be brief."
     assert sampling.messages([tool]) == [tool, {"role": "user", "content": "Be brief."}]
+    for_mistral = Sampling(instruction="Be brief.", model="mistralai/Devstral-Small")
+    assert for_mistral.messages([tool]) == [{"role": "tool", "content": "b\n\nBe brief."}]
     assert Sampling().messages([tool]) == [tool]
 
 

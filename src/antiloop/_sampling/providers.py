@@ -56,6 +56,7 @@ DIALECTS: Mapping[Provider, Dialect] = {
 _OPENAI_REASONING = re.compile(r"o\d(-|$)|gpt-[5-9](?!.*chat)")
 _CLAUDE_FIXED = re.compile(r"claude-(opus-4[-.][7-9]|[a-z]+-[5-9])")
 _OPENAI_OWN = re.compile(r"o\d(-|$)|(ft:|chat)?gpt-(?!oss)")
+_MISTRAL = re.compile(r"[sx]tral")
 _REFUSES_PENALTIES = re.compile(r"gemini|claude|grok")
 
 
@@ -71,6 +72,14 @@ def chat_provider(model: str | None, host: str) -> Provider:
     if _OPENAI_OWN.match(name) or host.endswith((".openai.com", ".openai.azure.com")):
         return "openai"
     return "openai-compatible"
+
+
+def note_joins(role: object, model: str | None) -> bool:
+    """Whether a note to the model must join a last message of this role, instead of following it as the user's.
+
+    Many chat templates refuse two user turns in a row, and Mistral's also refuse one after a tool's result.
+    """
+    return role == "user" or (role == "tool" and bool(_MISTRAL.search(_bare_name(model))))
 
 
 def is_locked(provider: Provider, model: str | None, request: Mapping[str, object]) -> bool:

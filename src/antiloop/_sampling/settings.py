@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from antiloop._sampling.providers import DIALECTS, Provider, is_locked
+from antiloop._sampling.providers import DIALECTS, Provider, is_locked, note_joins
 
 ALIASES: Mapping[str, tuple[str, ...]] = {
     "temperature": ("temperature",),
@@ -89,8 +89,7 @@ class Sampling(_Settings):
         """A copy of a list of role-and-content dicts with the instruction, if there is one."""
         if not self.instruction:
             return list(messages)
-        # Many chat templates refuse two user turns in a row.
-        if messages and isinstance(last := messages[-1], Mapping) and last.get("role") == "user":
+        if messages and isinstance(last := messages[-1], Mapping) and note_joins(last.get("role"), self.model):
             return [*messages[:-1], {**last, "content": self._content(last["content"])}]
         return [*messages, {"role": "user", "content": self.instruction}]
 

@@ -11,6 +11,7 @@ from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
 from langchain_core.runnables.configurable import DynamicRunnable
 
 from antiloop._sampling.ladder import Ladder
+from antiloop._sampling.providers import note_joins
 from antiloop._sampling.settings import ALIASES, Sampling
 from antiloop._service.arguments import check_type
 from antiloop.langchain._models import GROUPS, Kwargs, resample, sampling_of
@@ -148,13 +149,13 @@ def instructed(prompt: Any, sampling: Sampling) -> Any:
     if isinstance(prompt, str):
         return sampling.prompt(prompt)
     messages = prompt.to_messages() if isinstance(prompt, PromptValue) else convert_to_messages(prompt)
-    return with_note(messages, sampling.instruction)
+    return with_note(messages, sampling.instruction, sampling.model)
 
 
-def with_note(messages: Sequence[BaseMessage], note: str) -> list[Any]:
-    if not messages or not isinstance(last := messages[-1], HumanMessage):
+def with_note(messages: Sequence[BaseMessage], note: str, model: str | None) -> list[Any]:
+    last = messages[-1] if messages else None
+    if last is None or not note_joins("user" if isinstance(last, HumanMessage) else last.type, model):
         return [*messages, HumanMessage(note)]
-    # Many chat templates refuse two user turns in a row.
     content = last.content
     joined = f"{content}\n\n{note}" if isinstance(content, str) else [*content, {"type": "text", "text": note}]
     return [*messages[:-1], last.model_copy(update={"content": joined})]

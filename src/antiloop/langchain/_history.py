@@ -9,6 +9,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 from antiloop._detection.loop import Loop
 from antiloop._detection.policy import Policy
 from antiloop._detection.steps import StepDetector, worth_replaying
+from antiloop.langchain._bindings import with_note
 
 WARNING_KEY = "repetition_warning"
 """In the `response_metadata` of the answer to a warning: the warning's text."""
@@ -42,14 +43,14 @@ def warning_about(loop: Loop) -> str:
     )
 
 
-def with_earlier_warnings(messages: Sequence[BaseMessage]) -> list[Any]:
+def with_warnings(messages: Sequence[BaseMessage], new: str | None, model: Callable[[], str | None]) -> list[Any]:
     """Warnings are not stored as messages, but the model goes on seeing each where it was given."""
     shown: list[BaseMessage] = []
     for message in messages:
         if warning := message.response_metadata.get(WARNING_KEY):
-            shown.append(HumanMessage(warning))
+            shown = with_note(shown, warning, model())
         shown.append(message)
-    return shown
+    return with_note(shown, new, model()) if new else shown
 
 
 def _last(messages: Sequence[BaseMessage], matches: Callable[[BaseMessage], bool]) -> int:

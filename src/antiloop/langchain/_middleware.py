@@ -29,7 +29,6 @@ from antiloop.langchain._bindings import (
     portable,
     resample_bound,
     sampling_for_step,
-    with_note,
 )
 from antiloop.langchain._cache import without_caching_loops
 from antiloop.langchain._callback import RepetitionCallbackHandler, with_handler
@@ -39,7 +38,7 @@ from antiloop.langchain._history import (
     StepLoop,
     find_step_loop,
     warning_about,
-    with_earlier_warnings,
+    with_warnings,
 )
 
 
@@ -155,9 +154,8 @@ class _AgentCall:
 
     def next_request(self) -> ModelRequest[Any]:
         request = self._request
-        model, settings, messages = request.model, request.model_settings, with_earlier_warnings(request.messages)
-        if self._warning:
-            messages = with_note(messages, self._warning)
+        model, settings = request.model, request.model_settings
+        messages = with_warnings(request.messages, self._warning, lambda: self.climb.sampling.model)
         if attempt := self.climb.attempt:
             model = self._model
             if attempt.model is not None:
