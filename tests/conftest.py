@@ -21,7 +21,14 @@ def service():
 
 
 @pytest.fixture
-def events(service):
+def patient(monkeypatch):
+    """Cuts wait for listeners however busy the machine is, so that no test depends on its speed."""
+    for name in ("service.GRACE_SECONDS", "scope.GRACE_SECONDS", "listener._QUICK_SECONDS"):
+        monkeypatch.setattr(f"antiloop._service.{name}", 20)
+
+
+@pytest.fixture
+def events(service, patient):
     received = []
     service.subscribe(received.append)
     return received

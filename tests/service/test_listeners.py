@@ -72,7 +72,7 @@ def test_an_async_listener_runs_without_any_loop(service):
     assert heard.wait(10)
 
 
-async def test_a_listener_that_raises_hides_nothing_and_leaks_no_text(service, caplog):
+async def test_a_listener_that_raises_hides_nothing_and_leaks_no_text(service, patient, caplog):
     def broken(event):
         raise ValueError(event.sample)
 

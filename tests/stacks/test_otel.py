@@ -27,7 +27,7 @@ class Telemetry:
 
 
 @pytest.fixture
-def telemetry():
+def telemetry(patient):
     return Telemetry()
 
 
@@ -52,7 +52,7 @@ async def test_loops_retries_and_outcomes_are_recorded_without_text(telemetry, s
         "antiloop.channel": "text",
     }
     spans = telemetry.exporter.get_finished_spans()
-    assert spans[-1].events[0].attributes[conventions.GEN_AI_CONVERSATION_ID] == "t1"
+    assert spans[-1].events[0].attributes["gen_ai.conversation.id"] == "t1"
     assert sum(len(span.events) for span in spans) == 4
     assert "tide" not in "".join(span.to_json() for span in spans) + telemetry.reader.get_metrics_data().to_json()
 

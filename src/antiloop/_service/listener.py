@@ -15,6 +15,8 @@ BACKLOG = 10_000
 GRACE_SECONDS = 0.04
 """How long a cut waits for listeners, so that quick ones have had the event by the time the error is raised."""
 _QUICK_SECONDS = 0.01
+_SLOW_CALLS = 2
+"""One slow call may be no more than a garbage collection."""
 
 
 class Listener:
@@ -27,7 +29,7 @@ class Listener:
         self._on_drop = on_drop
         self._home = EventLoop.current()
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="antiloop-listener")
-        self._quick = True
+        self._slow_calls = 0
         self.pending: set[Future[None]] = set()
 
     def deliver(self, event: RepetitionDetected, deadline: float) -> None:
@@ -43,8 +45,8 @@ class Listener:
             self._call(event, here)
             return
         self._track(call)
-        if self._quick and wait([call], max(0, deadline - time.monotonic())).not_done:
-            self._quick = call.done()
+        if self._slow_calls < _SLOW_CALLS and wait([call], max(0, deadline - time.monotonic())).not_done:
+            self._slow_calls = 0 if call.done() else _SLOW_CALLS
 
     def _call(self, event: RepetitionDetected, here: EventLoop | None) -> None:
         started = time.monotonic()
@@ -54,7 +56,7 @@ class Listener:
                 asyncio.run(self._await(lambda: result))
         except Exception as error:
             log_fault(self._name, error)
-        self._quick = time.monotonic() - started < _QUICK_SECONDS
+        self._slow_calls = 0 if time.monotonic() - started < _QUICK_SECONDS else self._slow_calls + 1
 
     def _spawn(self, start: Callable[[], object], here: EventLoop | None) -> bool:
         """Prefers the loop that subscribed, which is where the listener's queues and clients live."""
