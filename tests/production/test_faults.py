@@ -103,6 +103,24 @@ def test_cancelling_at_every_await_point(seed, consume, run, service):
     assert run(until_it_is_too_late_to_cancel) > 0
 
 
+@pytest.mark.parametrize("consume", [read_guard, read_retry, read_retry_stream])
+async def test_a_native_cancellation_at_every_await_point_closes_the_source(consume, service):
+    sources = []
+
+    def source():
+        sources.append(Source([UNIT * 5] * 40))
+        return sources[-1]
+
+    for turns in range(1, 60):
+        task = asyncio.create_task(consume(source, service))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        with pytest.raises((asyncio.CancelledError, RepetitionError)):
+            await task
+        assert not any(source.open for source in sources)
+
+
 @pytest.mark.parametrize("backend", ["asyncio", "uvloop"])
 def test_a_native_cancellation_at_every_await_point_closes_the_socket(backend, server, service):
     async def main():

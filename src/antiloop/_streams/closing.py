@@ -1,5 +1,6 @@
 """Ending a stream so that its server stops."""
 
+import asyncio
 import inspect
 from typing import Any
 
@@ -17,6 +18,15 @@ async def close_async(scope: Scope | None, *streams: Any) -> None:
     """Close the streams and the scope's responses, even while being cancelled. Never raises an error of its own."""
     if scope:
         scope.sever()
+    try:
+        await _close_shielded(scope, streams)
+    except asyncio.CancelledError:
+        # anyio's shield does not hold against task.cancel(), which has now been delivered.
+        await _close_shielded(scope, streams)
+        raise
+
+
+async def _close_shielded(scope: Scope | None, streams: tuple[Any, ...]) -> None:
     with anyio.CancelScope(shield=True):
         with anyio.move_on_after(CLOSE_SECONDS) as timeout:
             for close in _closers(streams, _ASYNC_CLOSERS):
