@@ -6,16 +6,7 @@ import time
 import tracemalloc
 
 from antiloop import guard_sync
-
-
-def varied(size):
-    return random.Random(0).randbytes(size // 2).hex(" ", 3)[:size]
-
-
-def tool_calls(count):
-    for index in range(count):
-        call = {"index": index, "id": str(index), "function": {"name": "move", "arguments": f'{{"n": {index}}}'}}
-        yield {"choices": [{"index": 0, "delta": {"tool_calls": [call]}}]}
+from tests.support.hostile import tool_calls, varied_text
 
 
 def suspicious(rows):
@@ -26,7 +17,7 @@ def suspicious(rows):
 
 
 CASES = {
-    "one chunk, characters": (10_000_000, lambda size: [varied(size)]),
+    "one chunk, characters": (10_000_000, lambda size: [varied_text(size)]),
     "empty chunks": (1_000_000, lambda count: itertools.repeat("", count)),
     "chunks with a lone surrogate and a NUL": (
         100_000,

@@ -33,8 +33,9 @@ def instrument(
     """
     if not isinstance(service, DetectorService):
         raise TypeError(f"service must be a DetectorService, not {type(service).__name__}")
-    tracer = trace.get_tracer("antiloop", version("antiloop"), tracer_provider)
-    meter = metrics.get_meter("antiloop", version("antiloop"), meter_provider)
+    release = version("antiloop")
+    tracer = trace.get_tracer("antiloop", release, tracer_provider)
+    meter = metrics.get_meter("antiloop", release, meter_provider)
     streams = meter.create_counter("antiloop.streams", "{stream}", "Streams watched")
     loops = meter.create_counter("antiloop.loops", "{loop}", "Loops detected")
     retries = meter.create_counter("antiloop.retries", "{attempt}", "Attempts made after a loop")

@@ -111,7 +111,7 @@ async def test_an_outside_cancellation_is_never_lost(way, provider, server, serv
     assert events == []
 
 
-async def test_the_loop_is_closed_before_the_retry_goes_out(model, server, service):
+async def test_the_loop_is_closed_and_one_retry_goes_out(model, server, service):
     seen = []
 
     def choose(body):

@@ -1,6 +1,5 @@
 import itertools
 import json
-import random
 import tracemalloc
 
 import httpx
@@ -11,15 +10,12 @@ from langchain_core.messages import AIMessageChunk
 
 from antiloop import Detector, RepetitionError, guard_sync
 from antiloop.http import guard_client
+from tests.support.hostile import tool_calls, varied_text
 from tests.support.protocols import ENDPOINTS, Reply, frame
 from tests.support.samples import GOOD, LOOP
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 URL = "http://127.0.0.1"
-
-
-def varied_text(size):
-    return random.Random(0).randbytes(size // 2).hex(" ", 3)[:size]
 
 
 def peak_while_reading(chunks):
@@ -45,15 +41,10 @@ def test_a_million_empty_chunks():
 
 
 def test_thousands_of_tool_calls_and_runs_take_bounded_memory():
-    def calls(count):
-        for index in range(count):
-            call = {"index": index, "id": str(index), "function": {"name": "move", "arguments": f'{{"n": {index}}}'}}
-            yield {"choices": [{"index": 0, "delta": {"tool_calls": [call]}}]}
-
     def runs(count):
         return ({"choices": [{"index": index, "delta": {"content": "a"}}]} for index in range(count))
 
-    for chunks, count in ((calls, 1000), (runs, 6000)):
+    for chunks, count in ((tool_calls, 1000), (runs, 6000)):
         assert peak_while_reading(chunks(3 * count)) < 1.5 * peak_while_reading(chunks(count))
 
 

@@ -108,8 +108,7 @@ class RepetitionCallbackHandler(BaseCallbackHandler):
     def _judge(self, watch: RunWatch) -> None:
         if watch.starting:
             watch.started()
-        if watch.caller:
-            watch.check_caller()
+        watch.check_caller()
         if watch.hits and (error := watch.judge()):
             self.on_llm_error(error, run_id=watch.run_id)
             raise error
