@@ -107,14 +107,15 @@ def create_app(
 def _upstream_url(upstream: str) -> httpx2.URL:
     """The messages do not quote the URL, which may hold a key."""
     example = "such as http://127.0.0.1:11434"
+    invalid = ValueError(f"upstream must be a URL with a valid host and port, {example}")
     try:
         url = httpx2.URL(upstream.strip() if isinstance(upstream, str) else upstream)
     except httpx2.InvalidURL:
-        raise ValueError(f"upstream must be a URL with a valid host and port, {example}") from None
+        raise invalid from None
     if url.scheme not in ("http", "https"):
         raise ValueError(f"upstream must begin with http:// or https://, {example}")
     if not url.host or "%" in url.host or not 0 < (80 if url.port is None else url.port) < 65536:
-        raise ValueError(f"upstream must be a URL with a valid host and port, {example}")
+        raise invalid
     if url.userinfo or url.query or url.fragment:
         raise ValueError("upstream must have no user, password, query or fragment; clients send their own credentials")
     return url.copy_with(query=None, fragment=None)
@@ -151,22 +152,22 @@ class _Proxy:
             with suppress(RuntimeError):  # Not every server can refuse with a response.
                 return await websocket.send_denial_response(_no_websockets().as_response(CHAT))
             return await websocket.close()
-        reply = _Reply(scope, receive, send)
+        downstream = _Downstream(scope, receive, send)
         async with anyio.create_task_group() as tasks:
             try:
-                await self._relay(Request(scope, receive), reply, tasks)
+                await self._relay(Request(scope, receive), downstream, tasks)
             except ClientDisconnect:
                 pass
             except Exception as error:
                 with suppress(ClientDisconnect):
-                    await reply.fail(self._explain(error))
+                    await downstream.fail(self._explain(error))
             tasks.cancel_scope.cancel()
-        if reply.is_broken:
+        if downstream.is_broken:
             # Raising is how an ASGI app has its server drop the connection.
             raise ConnectionAbortedError("The response was broken off so that it cannot pass for a complete one")
         return None
 
-    async def _relay(self, request: Request, reply: "_Reply", tasks: TaskGroup) -> None:
+    async def _relay(self, request: Request, downstream: "_Downstream", tasks: TaskGroup) -> None:
         self._check_host(request)
         if "websocket" in _tokens(request.headers.get("upgrade", "")):
             raise _no_websockets()
@@ -181,7 +182,7 @@ class _Proxy:
         tasks.start_soon(_cancel_on_disconnect, request.receive, body_is_read, tasks.cancel_scope)
         async with aclosing(_read(request, body_is_read)) as body:
             if request.method == "POST" and (api := api_at(url.path)):
-                reply.api = api
+                downstream.api = api
                 outgoing = await self._generation(url, httpx2.Headers(headers), body)
                 outgoing.extensions["tasks"] = tasks
             else:
@@ -190,7 +191,7 @@ class _Proxy:
                 content = _prepend(first, body) if (first := await anext(body, b"")) else None
                 outgoing = httpx2.Request(request.method, url, headers=headers, content=content, extensions=extensions)
             response = await self._transport.handle_async_request(outgoing)
-        await reply.relay(response)
+        await downstream.relay(response)
 
     def _check_host(self, request: Request) -> None:
         """A web page can point its own name at 127.0.0.1, and the upstream never sees that name to refuse it."""
@@ -275,7 +276,7 @@ class _Proxy:
         return _ProxyError(502, "upstream_error", message)
 
 
-class _Reply:
+class _Downstream:
     """The response to one client, and how far it has got."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -170,7 +170,7 @@ def test_only_text_can_be_fed(chunk):
 
 
 def test_only_a_policy_is_a_policy():
-    with pytest.raises(TypeError, match="policy must be a Policy or None, not str"):
+    with pytest.raises(TypeError, match="policy must be a Policy, not str"):
         Detector("strict")
 
 

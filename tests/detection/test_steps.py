@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from antiloop import Policy
 from antiloop._detection.loop import SAMPLE_LIMIT
+from antiloop._detection.prompt_text import value_of
 from antiloop._detection.steps import StepDetector, find_step_loop
 from antiloop._detection.steps.history import MEMORY, NEAR
 
@@ -196,8 +197,11 @@ def test_the_prompt_is_fetched_once_and_only_near_a_flag():
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda: StepDetector("strict"), "policy must be a Policy, got str"),
-        (lambda: StepDetector(prompt=["hello"]), "prompt must be a str or a function that returns one, got list"),
+        (lambda: StepDetector("strict"), "policy must be a Policy, not str"),
+        (
+            lambda: StepDetector(prompt=["hello"]),
+            "prompt must be a str, a function that returns one, or None, not list",
+        ),
         (lambda: first_loop([GREP] * 4, lambda: 3), "prompt function must return a str, got int"),
         (lambda: StepDetector().observe(None, {}, ""), "tool must be the tool's name as a str, got NoneType"),
     ],
@@ -314,3 +318,20 @@ def test_a_history_gives_the_same_loop_at_the_same_step_as_a_live_detector(seed)
         steps.append((*choice(calls[: seed % 4 + 1]), choice(results)))
         live = detector.observe(*steps[-1])
         assert find_step_loop(steps, Policy(), "Try 5 times") == (live and (live, steps[-1][0]))
+
+
+@pytest.mark.parametrize(
+    ("number", "value"),
+    [
+        ("1,200", 1200),
+        ("sixty-four", 64),
+        ("two dozen", 24),
+        ("hundred and five", 105),
+        ("two thousand five hundred", 2500),
+        ("two hundred thousand", 200_000),
+        ("三百二十一", 321),
+        ("十二", 12),
+    ],
+)
+def test_the_value_of_a_number_in_a_prompt(number, value):
+    assert value_of(number) == value

@@ -13,7 +13,7 @@ WEATHER = ("weather", {"city": "Oslo"})
 
 def first_loop(calls, prompt=None, **policy):
     flood = CallFlood(Policy(**policy), prompt=prompt)
-    return next(filter(None, (flood.add(*call) for call in calls)), None) or flood.finish()
+    return next(filter(None, (flood.add(*call) for call in calls)), None)
 
 
 def batch(length, tool="start_agent"):
@@ -121,4 +121,3 @@ def test_the_same_loop_is_returned_from_then_on():
     loop = [flood.add(*INVOICE) for _ in range(4)][-1]
     assert loop is not None
     assert flood.add(*WEATHER) is loop
-    assert flood.finish() is loop

@@ -8,7 +8,8 @@ from tests.support.programs import ROOT, python
 
 SOURCE = ROOT / "src" / "antiloop"
 LAYERS = [
-    {"_errors", "_detection"},
+    {"_errors"},
+    {"_detection"},
     {"_core"},
     {"_formats"},
     {"_drivers"},

@@ -21,8 +21,7 @@ from antiloop._core.scope import Labels, Origin
 from antiloop._detection.detector import Detector
 from antiloop._detection.echo import Echo
 from antiloop._detection.loop import Loop
-from antiloop._detection.policy import Channel as ChannelName
-from antiloop._detection.policy import Policy
+from antiloop._detection.policy import ChannelName, Policy
 from antiloop._detection.steps import CallFlood
 
 MAX_UNREAD = 96
@@ -102,7 +101,7 @@ class Call:
         self._open_tools: dict[Hashable, Channel] = {}
         self._floods: dict[Hashable, list[tuple[CallFlood, bool]]] = {}
         self._latest: Channel | None = None
-        self.pieces = 0
+        self.deltas = 0
         """In how many parts the server has sent its text."""
         self._characters = 0
         self._is_patient = bool(origin.retries and origin.retries.is_patient)
@@ -146,7 +145,7 @@ class Call:
     def _feed(self, channel: Channel, text: str) -> None:
         channel.append(text)
         self._latest = channel
-        self.pieces += 1
+        self.deltas += 1
         self._characters += len(text)
         for detector, cuts in channel.detectors:
             if loop := detector.feed(text):
@@ -191,12 +190,10 @@ class Call:
         if key[0] not in self._floods:
             policies = self._policies("tool_args")
             self._floods[key[0]] = [(CallFlood(policy, prompt=self.prompt), cuts) for policy, cuts in policies]
-        self._check_flood(key[0], channel, lambda flood: flood.add(channel.tool or "", channel.text))
-
-    def _check_flood(self, choice: Hashable, channel: Channel, check: Callable[[CallFlood], Loop | None]) -> None:
-        for flood, cuts in list(self._floods.get(choice, ())):
-            if loop := check(flood):
-                self._floods[choice].remove((flood, cuts))
+        floods = self._floods[key[0]]
+        for flood, cuts in floods.copy():
+            if loop := flood.add(channel.tool or "", channel.text):
+                floods.remove((flood, cuts))
                 if not self._inner_call_used(channel.tool):
                     self.found.append(Finding(channel, loop, cuts))
 
@@ -245,8 +242,6 @@ class Call:
             if key[0] == choice:  # type: ignore[index]
                 last_call = channel
                 self._close_tool_call(key, capped=capped)
-        if last_call:
-            self._check_flood(choice, last_call, CallFlood.finish)
         text, reasoning = self.channels.get((choice, "text")), self.channels.get((choice, "reasoning"))
         # Reasoning that was followed by an answer has moved on, whatever it ended with.
         if last := text or (None if last_call else reasoning):
@@ -299,7 +294,7 @@ class Call:
                 channel.detectors = []
             return deferred
         # A call that was cut before any of it was passed on cannot be where this text comes from.
-        calls = [c for c in self._inner_calls() if c._only in (None, channel.name) and (c.pieces > 1 or not c._is_cut)]
+        calls = [c for c in self._inner_calls() if c._only in (None, channel.name) and (c.deltas > 1 or not c._is_cut)]
         known_up_to = max(loop.onset + max(loop.period, 1), loop.detected_at - MAX_UNREAD)
         repetition = channel.text[loop.onset : known_up_to] if calls else ""
         for inner in (inner for call in reversed(calls) for inner in list(call.channels.values()) if repetition):
@@ -325,7 +320,7 @@ class Call:
 
     def tokens_in(self, characters: int) -> int:
         """Most servers send a token at a time. Where the pieces are too long for that, a rule of thumb decides."""
-        size = self._characters / self.pieces if self.pieces else _CHARACTERS_PER_TOKEN
+        size = self._characters / self.deltas if self.deltas else _CHARACTERS_PER_TOKEN
         return round(characters / (size if size <= 1.5 * _CHARACTERS_PER_TOKEN else _CHARACTERS_PER_TOKEN))
 
     def usage(self) -> Usage:

@@ -7,7 +7,7 @@ from functools import cache
 
 from antiloop._detection.detector import Detector
 from antiloop._detection.loop import Loop
-from antiloop._detection.policy import Channel as ChannelName
+from antiloop._detection.policy import ChannelName
 
 TEXT_LIMIT = 1_000_000
 """Characters of a channel that are kept."""

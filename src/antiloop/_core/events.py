@@ -9,7 +9,7 @@ from langchain_core.exceptions import ModelError
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_serializer
 
 from antiloop._core.sampling import Sampling
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 
 _METADATA_DEPTH = 8
 
@@ -52,7 +52,7 @@ class RepetitionDetected(BaseModel):
     """Which rule or signals decided it."""
     sample: str = Field(repr=False)
     """The repeating part, at most 400 characters. The only generated text in the event."""
-    channel: Literal[Channel, "steps"]
+    channel: Literal[ChannelName, "steps"]
     """Where the loop was. `steps` is an agent's sequence of tool calls."""
 
     stream_id: str

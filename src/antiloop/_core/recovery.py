@@ -22,7 +22,7 @@ from antiloop._core.retries import Retries
 from antiloop._core.sampling import Continuation
 from antiloop._detection.echo import Echo
 from antiloop._detection.loop import Loop
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 
 Item = TypeVar("Item")
 
@@ -37,14 +37,14 @@ _JOIN_TRIES = 3
 
 
 class Edit(Protocol[Item]):
-    def __call__(self, item: Item, channel: Channel, text: str, *, alone: bool = False) -> Item:
+    def __call__(self, item: Item, channel: ChannelName, text: str, *, alone: bool = False) -> Item:
         """The item with other text. With `alone`, also without any ending, usage or tool call that it carries."""
 
 
 @dataclass(slots=True)
 class _Held(Generic[Item]):
     item: Item
-    channel: Channel | None
+    channel: ChannelName | None
     start: int
     end: int
     """Where its text lies in its channel."""
@@ -82,7 +82,7 @@ class Recovery(Generic[Item]):
         self._edit, self._live = edit, live
         self._holding: Holding = holding if live else "everything"
         self._resumable = resumable and retries.ladder.resume != "never"
-        self._kept: dict[Channel, str] = {"text": "", "reasoning": ""}
+        self._kept: dict[ChannelName, str] = {"text": "", "reasoning": ""}
         self._clean = 0
         self._join: Join | None = None
         self._failed_joins = 0
@@ -93,16 +93,16 @@ class Recovery(Generic[Item]):
         """Begin an attempt."""
         self.call = call
         self._held: deque[_Held[Item]] = deque()
-        self._channel: Channel | None = None
-        self._item_channel: Channel | None = None
+        self._channel: ChannelName | None = None
+        self._item_channel: ChannelName | None = None
         self._item_start = 0
-        self._rewritten: dict[Channel, str] = {}
+        self._rewritten: dict[ChannelName, str] = {}
         """The text that the item being read is to have instead of its own."""
         self._joined_at: _Held[Item] | None = None
         self._has_tool_call = False
-        self._echoes: dict[Channel, Echo] = {"text": Echo(), "reasoning": Echo()}
+        self._echoes: dict[ChannelName, Echo] = {"text": Echo(), "reasoning": Echo()}
         text = self._kept["text"]
-        self._lengths: dict[Channel, int] = {"text": len(text), "reasoning": 0}
+        self._lengths: dict[ChannelName, int] = {"text": len(text), "reasoning": 0}
         self._released = self._lengths.copy()
         self._shown = self._lengths.copy()
         self._gap = "\n\n" if self._kept["reasoning"] and not text else ""
@@ -127,7 +127,7 @@ class Recovery(Generic[Item]):
     def has_bad_join(self) -> bool:
         return self._join is not None and self._join.failed
 
-    def add(self, name: Channel, text: str, choice: Hashable = 0) -> None:
+    def add(self, name: ChannelName, text: str, choice: Hashable = 0) -> None:
         if self._item_channel != name:
             self._item_channel, self._item_start = name, self._lengths[name]
         if not text:
@@ -148,7 +148,7 @@ class Recovery(Generic[Item]):
             self._take("text", rest, 0)
         return rest or ""
 
-    def _take(self, name: Channel, text: str, choice: Hashable) -> None:
+    def _take(self, name: ChannelName, text: str, choice: Hashable) -> None:
         self.call.add(name, text, choice)
         self._lengths[name] += len(text)
         if self._holding == "echoes" or (self._holding == "answer" and name == "reasoning"):
@@ -208,14 +208,14 @@ class Recovery(Generic[Item]):
             return self.flush()
         return self._release(self._is_free)
 
-    def room(self, name: Channel, batch: int) -> int:
+    def showable_unread(self, name: ChannelName, batch: int) -> int:
         """How much more of this channel may be shown before it is read. `Echo` decides at multiples of a batch."""
         is_waiting = self._held or self._join or self._gap or self._has_tool_call or self._channel != name
         length = self._lengths[name]
         return 0 if is_waiting or self._released[name] < length else batch - length % batch
 
-    def add_shown(self, name: Channel, text: str) -> None:
-        """Read tokens that were shown because there was room."""
+    def add_shown(self, name: ChannelName, text: str) -> None:
+        """Read tokens that were shown within `showable_unread`."""
         self._take(name, text, 0)
         self._shown[name] = self._lengths[name]
 
@@ -289,7 +289,7 @@ class Recovery(Generic[Item]):
         self._is_tool_call_cut = name == "tool_args" or (self._is_tool_call_cut and name == "reasoning")
         return self._keep(keep, name, loop, prefill), error
 
-    def _keep(self, keep: dict[Any, int], looped: Channel, loop: Loop, prefill: Prefill | None) -> list[Item]:
+    def _keep(self, keep: dict[Any, int], looped: ChannelName, loop: Loop, prefill: Prefill | None) -> list[Item]:
         texts = {name: channel.text for name in keep if (channel := self.call.channels.get((0, name)))}
         is_new_text = keep["text"] > self._shown["text"]
         if is_new_text:

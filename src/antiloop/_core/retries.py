@@ -121,13 +121,13 @@ class Retries:
     def plan(self, repetition: str | None, *, possible: bool = True) -> Setup | None:
         """Choose what follows a cut. `repetition` is the repeating text, if it is of a kind that may be intended."""
         with self._lock:
-            self.following = self._choose(repetition) if possible and self._has_room() else None
+            self.following = self._choose(repetition) if possible and self._may_retry() else None
             self.number += 1
         if self.following is None:
             self.service._count("exhausted")
         return self.following
 
-    def _has_room(self) -> bool:
+    def _may_retry(self) -> bool:
         return self.ladder.max_retries is None or self.number <= self.ladder.max_retries
 
     def _choose(self, repetition: str | None) -> Setup | None:
@@ -212,12 +212,12 @@ class Retries:
 
     def repeat(self) -> bool:
         """Whether the present attempt may be made once more."""
-        if has_room := self._has_room():
+        if may_retry := self._may_retry():
             self.number += 1
             self.service._count("retries")
             if (sampling := self.setup.sampling).seed is not None:  # The same seed would get the same reply.
                 self._setup = replace(self.setup, sampling=sampling.model_copy(update={"seed": sampling.seed + 1}))
-        return has_room
+        return may_retry
 
     def give_up(self) -> RepetitionError:
         """The error for a retry that was announced and could not be completed."""

@@ -16,8 +16,8 @@ import anyio
 from antiloop._core import listeners
 from antiloop._core.events import RepetitionDetected
 from antiloop._core.listeners import EventReader, Listener
-from antiloop._detection.policy import Policy
-from antiloop._errors import check_type, logger
+from antiloop._detection.policy import Policy, checked_policy
+from antiloop._errors import logger
 
 Total = Literal["streams", "loops", "retries", "recovered", "exhausted", "dropped_events"]
 
@@ -51,7 +51,7 @@ class DetectorService:
     """
 
     def __init__(self, policy: Policy | None = None, *, save_to: str | os.PathLike[str] | None = None) -> None:
-        self._policy = check_type("policy", policy, Policy) or Policy()
+        self._policy = checked_policy(policy)
         self._totals: Counter[str] = Counter()
         self._counters: set[Callable[[Total], None]] = set()
         self._listeners: tuple[Listener[RepetitionDetected], ...] = ()

@@ -4,16 +4,16 @@
 is made when the first block is, and is dropped at the cut.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from antiloop._detection.loop import Loop
-from antiloop._detection.policy import Policy
+from antiloop._detection.policy import Policy, checked_policy
+from antiloop._detection.prompt_text import PromptSource, checked_prompt
 from antiloop._detection.rule import ExtraRules
 from antiloop._detection.text.model import Moment, shipped_model
 from antiloop._detection.text.monitor import QUIET_BLOCK, Monitor
 
-_DEFAULT_POLICY = Policy()
 _NO_CAP = 2**62
 
 
@@ -26,14 +26,9 @@ class Detector:
 
     __slots__ = ("__weakref__", "_cap", "_due", "_loop", "_monitor", "_pending", "_prompt", "_rules", "_sensitivity")
 
-    def __init__(self, policy: Policy | None = None, *, prompt: str | Callable[[], str] | None = None) -> None:
-        if policy is None:
-            policy = _DEFAULT_POLICY
-        elif not isinstance(policy, Policy):
-            raise TypeError(f"policy must be a Policy or None, not {type(policy).__name__}")
-        if not (prompt is None or isinstance(prompt, str) or callable(prompt)):
-            raise TypeError(f"prompt must be a str, a function that returns one, or None, not {type(prompt).__name__}")
-        self._prompt = prompt
+    def __init__(self, policy: Policy | None = None, *, prompt: PromptSource = None) -> None:
+        policy = checked_policy(policy)
+        self._prompt = checked_prompt(prompt)
         self._sensitivity = policy.sensitivity
         self._cap = policy.max_chars or _NO_CAP
         self._rules = ExtraRules(policy.rules) if policy.rules else None
@@ -70,7 +65,7 @@ class Detector:
         return self._started().repeating(self._pending)
 
     @property
-    def _room(self) -> int:
+    def _until_due(self) -> int:
         """Characters that can arrive before `feed` looks again, so a caller may hold back fewer than this."""
         return self._due - len(self._pending)
 
@@ -86,17 +81,17 @@ class Detector:
             return self._loop
         monitor = self._monitor or self._started()
         pending, start, loop = self._pending, 0, None
-        room = self._cap - monitor.position
-        while loop is None and (end := start + monitor.block_size) <= len(pending) and end <= room:
+        allowed = self._cap - monitor.position
+        while loop is None and (end := start + monitor.block_size) <= len(pending) and end <= allowed:
             loop = monitor.read(pending[start:end])
             start = end
-        if loop is None and len(pending) > room:
+        if loop is None and len(pending) > allowed:
             cap, reason = self._cap, f"more than max_chars, {self._cap:,} characters"
             loop = Loop(
                 kind="output_cap", onset=cap, detected_at=cap + 1, period=0, repeats=0, sample="", reason=reason
             )
         if self._rules is None:
-            self._due = monitor.block_size if end <= room else room - start + 1
+            self._due = monitor.block_size if end <= allowed else allowed - start + 1
         elif (extra := self._rules.feed(chunk)) and (loop is None or extra.detected_at < loop.detected_at):
             loop = extra
         if loop is None:

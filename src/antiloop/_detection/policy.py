@@ -20,8 +20,9 @@ from antiloop._detection.published.suffix_repeats import SuffixRepeats
 from antiloop._detection.published.token_cycles import TokenCycles
 from antiloop._detection.rule import Rule
 from antiloop._detection.settings import Count, Settings
+from antiloop._errors import check_type
 
-Channel = Literal["text", "reasoning", "tool_args"]
+ChannelName = Literal["text", "reasoning", "tool_args"]
 Sensitivity = Literal["lenient", "balanced", "strict"]
 
 _BuiltInRule = SuffixRepeats | TokenCycles | CircuitBreaker
@@ -68,7 +69,7 @@ class Policy(Settings):
 
     sensitivity: Sensitivity = "balanced"
     """How much repetition it takes: `strict` cuts soonest, `lenient` last. `rules` keep their own thresholds."""
-    channels: frozenset[Channel] = Field(default=frozenset(get_args(Channel)), min_length=1)
+    channels: frozenset[ChannelName] = Field(default=frozenset(get_args(ChannelName)), min_length=1)
     """The parts of a response to watch."""
     exempt_tools: frozenset[StrictStr] = frozenset()
     """Names of tools whose arguments and calls may repeat freely."""
@@ -110,3 +111,10 @@ class Policy(Settings):
                     "pickle the policy, or dump it with exclude={'rules'}"
                 )
         return [rule.model_dump(mode=info.mode) for rule in rules]
+
+
+_DEFAULT_POLICY = Policy()
+
+
+def checked_policy(policy: Policy | None) -> Policy:
+    return check_type("policy", policy, Policy) or _DEFAULT_POLICY

@@ -1,12 +1,10 @@
 """The plug-in point for further ways to spot a loop, and the runner that keeps a faulty rule from breaking a stream."""
 
-import logging
 from collections.abc import Iterable
 from typing import Protocol, runtime_checkable
 
 from antiloop._detection.loop import Loop
-
-_logger = logging.getLogger("antiloop")
+from antiloop._errors import logger
 
 
 class Watcher(Protocol):
@@ -57,4 +55,4 @@ class ExtraRules:
 
 def _log_failure(rule: Rule, error: Exception) -> None:
     # No message and no traceback, since either may quote generated text.
-    _logger.error("Rule %s failed with %s and is off for this stream", type(rule).__name__, type(error).__name__)
+    logger.error("Rule %s failed with %s and is off for this stream", type(rule).__name__, type(error).__name__)

@@ -20,8 +20,8 @@ from antiloop._core.providers import Prefill, prefill_of, server_of
 from antiloop._core.recovery import Recovery, choose_prefill
 from antiloop._core.retries import REFUSALS, Retries
 from antiloop._core.scope import Labels, Origin, Scope
-from antiloop._detection.policy import Channel
-from antiloop._drivers.replies import Decompress, Output, Reply, StreamReply, WholeReply
+from antiloop._detection.policy import ChannelName
+from antiloop._drivers.replies import CallerResponse, Decompress, Reply, StreamReply, WholeReply
 from antiloop._formats.base import CUT_SIGNATURE, MALFORMED, Api, Json, Request
 from antiloop._formats.framing import Frame, parse
 
@@ -55,7 +55,7 @@ class Exchange:
         can_send: bool,
         may_fold: bool = False,
         memory: Memory | None = None,
-        only: Channel | None = None,
+        only: ChannelName | None = None,
         is_shown: bool = True,
     ) -> None:
         """Make ready the first attempt.
@@ -85,7 +85,7 @@ class Exchange:
         self._may_fold = may_fold and not self._is_streamed and self._endpoint not in self._memory.unfoldable
         self._was_fold_refused = False
         self._first_id: object = None
-        self._output = Output(api, is_stream=self._is_streamed, is_shown=self._is_streamed and is_shown)
+        self._output = CallerResponse(api, is_stream=self._is_streamed, is_shown=self._is_streamed and is_shown)
         self._recovery: Recovery[Frame] | None = None
         self._call: Call | None = None
         if can_send and self._is_generation:

@@ -29,7 +29,7 @@ from antiloop._core.call import Call, Sink
 from antiloop._core.events import RepetitionDetected, RepetitionError
 from antiloop._core.scope import MAX_CALLS, Labels, OnLoop, Origin, Scope, checked_scope, current_scope, open_scopes
 from antiloop._core.service import DetectorService, await_listeners, wait_for_listeners
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 from antiloop._drivers import internals
 from antiloop._drivers.closing import Cancellation, close_async, close_sync, close_with_responses
 from antiloop._drivers.exchange import STREAM_TYPES
@@ -40,7 +40,7 @@ from antiloop._formats.base import MALFORMED, Api, Request
 from antiloop._formats.framing import parse
 
 T = TypeVar("T")
-ReadChunk = Callable[[Any], str | Mapping[Channel, str | None] | None]
+ReadChunk = Callable[[Any], str | Mapping[ChannelName, str | None] | None]
 
 _SILENT_CHUNKS = 100
 _MAX_RESPONSES = 64
@@ -201,9 +201,9 @@ class Checker:
         found = self._read_own(chunk)
         if not isinstance(found, str | Mapping | None):
             raise TypeError(f"read must return a str, a dict of channels or None, not {type(found).__name__}")
-        channels: Mapping[Channel, str | None] = {"text": found} if isinstance(found, str | None) else found
+        channels: Mapping[ChannelName, str | None] = {"text": found} if isinstance(found, str | None) else found
         for channel, text in channels.items():
-            check_choice("A channel returned by read", channel, *get_args(Channel))
+            check_choice("A channel returned by read", channel, *get_args(ChannelName))
             sink.add(channel, text or "")
         return True
 
@@ -301,7 +301,7 @@ class Guard(_GuardBase, Generic[T]):
             advice = "await it first" if inspect.isawaitable(stream) else "for a plain iterator, use guard_sync()"
             raise TypeError(f"stream must be an async iterable, not {type(stream).__name__}; {advice}")
         super().__init__(stream, checker)
-        self._chunks: AsyncGenerator[T, None] = _relay(self._unopened, checker)
+        self._chunks: AsyncGenerator[T, None] = _guarded_chunks(self._unopened, checker)
 
     def __aiter__(self) -> AsyncIterator[T]:
         return self._chunks
@@ -330,7 +330,7 @@ class SyncGuard(_GuardBase, Generic[T]):
         if not isinstance(stream, Iterable):
             raise TypeError(f"stream must be an iterable, not {type(stream).__name__}; for an async one, use guard()")
         super().__init__(stream, checker)
-        self._chunks: Generator[T, None, None] = _relay_sync(self._unopened, checker)
+        self._chunks: Generator[T, None, None] = _guarded_chunks_sync(self._unopened, checker)
 
     def __iter__(self) -> Generator[T, None, None]:
         return self._chunks
@@ -352,7 +352,7 @@ class SyncGuard(_GuardBase, Generic[T]):
         self.close()
 
 
-async def _relay(unopened: list[Any], checker: Checker) -> AsyncGenerator[Any, None]:
+async def _guarded_chunks(unopened: list[Any], checker: Checker) -> AsyncGenerator[Any, None]:
     stream, chunks, scope = unopened.pop(), None, checker.scope
     checker.start(stream)
     hook, cancellation = GeneratorHook.acquire(), None
@@ -395,7 +395,7 @@ async def _relay(unopened: list[Any], checker: Checker) -> AsyncGenerator[Any, N
     await await_listeners(checker.origin.take_news())
 
 
-def _relay_sync(unopened: list[Any], checker: Checker) -> Generator[Any, None, None]:
+def _guarded_chunks_sync(unopened: list[Any], checker: Checker) -> Generator[Any, None, None]:
     stream, chunks, scope = unopened.pop(), None, checker.scope
     checker.start(stream)
     try:
@@ -427,8 +427,8 @@ def _relay_sync(unopened: list[Any], checker: Checker) -> Generator[Any, None, N
 
 def guard_on_stack() -> Checker | None:
     """The guard whose stream is being advanced by the running code itself, and not by a task or thread beside it."""
-    relays = (_relay.__code__, _relay_sync.__code__)
-    return next((frame.f_locals["checker"] for frame in internals.frames() if frame.f_code in relays), None)
+    generators = (_guarded_chunks.__code__, _guarded_chunks_sync.__code__)
+    return next((frame.f_locals["checker"] for frame in internals.frames() if frame.f_code in generators), None)
 
 
 def _note_generator(generator: Any) -> None:

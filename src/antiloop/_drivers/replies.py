@@ -1,7 +1,7 @@
 """Reading one HTTP response: bytes in, bytes out, and no I/O.
 
 A driver passes the body to `feed`, stops early if `is_cut`, and otherwise calls `end`. What these return is what the
-caller's stream goes on with. `Output` lasts over all the attempts, and makes one response of what they release.
+caller's stream goes on with. `CallerResponse` lasts over all the attempts, and makes one response of what they release.
 """
 
 import copy
@@ -15,7 +15,7 @@ from antiloop._core.call import MAX_UNREAD, Call, Sink
 from antiloop._core.events import Attempt, RepetitionError, recovery_note, total_usage
 from antiloop._core.providers import Prefill
 from antiloop._core.recovery import Recovery
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 from antiloop._drivers.internals import EventDecoder
 from antiloop._errors import log_fault, logger
 from antiloop._formats.base import MALFORMED, Api, Fold, Json, error_of
@@ -28,13 +28,13 @@ BATCH = MAX_UNREAD // 3
 _UNSEEN_BATCH = 128
 _SHAPES_TRIED = 12
 
-_latest_shapes: dict[Api, tuple[bytes, Channel]] = {}
+_latest_shapes: dict[Api, tuple[bytes, ChannelName]] = {}
 """The next response most likely has the same one, which spares it the learning."""
 
 Decompress = Callable[[bytes], bytes] | None
 
 
-class Output:
+class CallerResponse:
     """The caller's response, made of the events that have been released."""
 
     def __init__(self, api: Api, *, is_stream: bool, is_shown: bool) -> None:
@@ -146,16 +146,16 @@ class WholeReply(Reply):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.pieces: list[bytes] = []
+        self.body: list[bytes] = []
         self.document: Any = None
 
     def feed(self, data: bytes) -> bytes:
-        self.pieces.append(data)
+        self.body.append(data)
         return b""
 
     def end(self) -> bytes:
         with suppress(Exception):  # The SDK meets the same bytes next, and has its own error for them.
-            content = b"".join(self.pieces)
+            content = b"".join(self.body)
             self.document = parse(self._decompress(content) if self._decompress else content)
         if self.status != 200:
             self.call.fail(str(self.document))
@@ -167,18 +167,22 @@ class WholeReply(Reply):
 
 
 class StreamReply(Reply):
-    """A stream of events. Without an `Output` it is only watched, and the caller gets the server's own bytes."""
+    """A stream of events. Without a `CallerResponse` it is only watched, and its own bytes are passed on."""
 
     def __init__(
-        self, *args: Any, output: Output | None, recovery: Recovery[Frame] | None, prefill: Callable[[], Prefill | None]
+        self,
+        *args: Any,
+        output: CallerResponse | None,
+        recovery: Recovery[Frame] | None,
+        prefill: Callable[[], Prefill | None],
     ) -> None:
         super().__init__(*args)
         self._output, self._recovery, self._prefill = output, recovery, prefill
-        self._framer = Framer(EventDecoder() if self.api.is_sse else None)
+        self._framer = self._new_framer()
         self._sent_at = time.monotonic()
         self._passes_tokens = output is None or output.is_shown
         self._tokens: Tokens | None = None
-        self._room = 0
+        self._batch_left = 0
         """How many more characters of tokens may be matched before they are read."""
         self._shape: bytes | None = None
         # A user's own rule may count on getting each token by itself.
@@ -187,33 +191,36 @@ class StreamReply(Reply):
         if self._shapes_left and (latest := _latest_shapes.get(self.api)):
             self._tokens = Tokens(*latest)
         self._passed: list[str] = []
-        """The text of the tokens that have gone to the caller without `Output` having been told."""
+        """The text of the tokens that have gone to the caller without `CallerResponse` having been told."""
         self._last_passed = b""
         if recovery:
             recovery.start(self.call)
             self._sink = recovery
+
+    def _new_framer(self) -> Framer:
+        return Framer(EventDecoder() if self.api.is_sse else None)
 
     def feed(self, data: bytes) -> bytes:
         tokens = self._tokens
         if tokens is None:
             return self._parse(data, is_new_shape=True)
         found = tokens.match(data)
-        if found is None or self._room <= 0 or len(text := found[1]) > BATCH:
+        if found is None or self._batch_left <= 0 or len(text := found[1]) > BATCH:
             sent = self._read_tokens(tokens)
             return sent if self.is_cut else sent + self._parse(data, is_new_shape=found is None)
         tokens.texts.append(text)
         tokens.events.append(data)
-        self._room -= len(text)
+        self._batch_left -= len(text)
         sent = data if self._passes_tokens else b""
-        return sent if self._room > 0 else sent + self._read_tokens(tokens)
+        return sent if self._batch_left > 0 else sent + self._read_tokens(tokens)
 
     def _read_tokens(self, tokens: Tokens) -> bytes:
         sent = b""
         if tokens.events:
             events, text = tokens.take()
-            self.call.pieces += len(events) - 1
+            self.call.deltas += len(events) - 1
             if not self._passes_tokens:
-                sent = self._relay([(b"".join(events), self._document_with(events[-1], text))])
+                sent = self._pass_on([(b"".join(events), self._document_with(events[-1], text))])
             elif self._recovery:
                 self._recovery.add_shown(tokens.channel, text)
                 self._passed.append(text)
@@ -223,18 +230,20 @@ class StreamReply(Reply):
             if self.call.found:
                 self._tell_output()
                 sent += self._stop()
-        self._make_room(tokens)
+        self._size_batch(tokens)
         return sent
 
-    def _make_room(self, tokens: Tokens) -> None:
+    def _size_batch(self, tokens: Tokens) -> None:
         if self._framer.pending or self.has_ended:
-            self._room = 0
+            self._batch_left = 0
         elif not self._passes_tokens:
-            self._room = _UNSEEN_BATCH
+            self._batch_left = _UNSEEN_BATCH
         elif self._recovery and self._output:
-            self._room = self._recovery.room(tokens.channel, BATCH) if self._output.splice.note is None else 0
+            self._batch_left = (
+                self._recovery.showable_unread(tokens.channel, BATCH) if self._output.splice.note is None else 0
+            )
         else:
-            self._room = 2 * BATCH
+            self._batch_left = 2 * BATCH
 
     def _document_with(self, event: bytes, text: str) -> Any:
         assert self._tokens
@@ -257,9 +266,9 @@ class StreamReply(Reply):
             return data
         if is_new_shape and self._shapes_left and len(frames) == 1 and frames[0][0] == data:
             self._learn_shape(*frames[0])
-        sent = self._relay(frames) if self._output else self._watch(frames, data)
+        sent = self._pass_on(frames) if self._output else self._watch(frames, data)
         if self._tokens:
-            self._make_room(self._tokens)
+            self._size_batch(self._tokens)
         return sent
 
     def _learn_shape(self, raw: bytes, document: Any) -> None:
@@ -275,7 +284,7 @@ class StreamReply(Reply):
                 self._tokens = Tokens(self._shape, channel)
                 _latest_shapes[self.api] = self._shape, channel
 
-    def _is_editable(self, document: Json, channel: Channel, text: str) -> bool:
+    def _is_editable(self, document: Json, channel: ChannelName, text: str) -> bool:
         """A batch is read as one event with all the text, so putting other text in must change nothing else."""
         edited = self.api.edit(copy.deepcopy(document), channel, "\0")
         return json.dumps(edited) == json.dumps(document).replace(json.dumps(text), json.dumps("\0"))
@@ -287,10 +296,10 @@ class StreamReply(Reply):
                 return b""
         if self._framer.pending > EVENT_LIMIT:
             self.warn(f"An event of a streamed response is over {EVENT_LIMIT >> 20} MiB")
-            self._framer = Framer(EventDecoder() if self.api.is_sse else None)
+            self._framer = self._new_framer()
         return data
 
-    def _relay(self, frames: list[Frame]) -> bytes:
+    def _pass_on(self, frames: list[Frame]) -> bytes:
         assert self._output
         output, recovery, sent = self._output, self._recovery, []
         for frame in frames:
@@ -342,7 +351,7 @@ class StreamReply(Reply):
         self._tell_output()
         raw, document = self._framer.rest()
         if document and not self.is_cut:
-            sent += self._relay([(raw, document)]) if self._output else self._watch([(raw, document)], b"")
+            sent += self._pass_on([(raw, document)]) if self._output else self._watch([(raw, document)], b"")
         if not self.is_cut and not self.server_error:
             self._sink.break_off()
             sent += self._stop()
@@ -355,9 +364,9 @@ class _Probe:
     """A sink that finds out whether an event is a plain token."""
 
     def __init__(self) -> None:
-        self.found: list[tuple[Channel, str]] = []
+        self.found: list[tuple[ChannelName, str]] = []
 
-    def add(self, name: Channel, text: str, choice: Hashable = 0) -> None:
+    def add(self, name: ChannelName, text: str, choice: Hashable = 0) -> None:
         self.found.append((name, "" if choice else text))
 
     def _other(self, *args: Any, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ from langchain_core.exceptions import ModelError
 from antiloop._core.events import RepetitionError
 from antiloop._core.scope import Origin, Scope, open_scopes
 from antiloop._core.service import await_listeners, wait_for_listeners
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 from antiloop._drivers.closing import close_async, close_sync
 from antiloop._drivers.exchange import Exchange, Memory, UnfinishedError
 from antiloop._drivers.internals import decompressor, library_of
@@ -121,7 +121,7 @@ def join_guard(response: Any, scope: Scope) -> bool:
     return exchange is not None
 
 
-def watch_response(response: Any, scopes: list[Scope], only: Channel | None = None) -> None:
+def watch_response(response: Any, scopes: list[Scope], only: ChannelName | None = None) -> None:
     """Guard a response that someone else has asked for. There can be no other attempt."""
     request = response.request
     api = api_at(request.url.path) if request.method == "POST" else None
@@ -201,7 +201,7 @@ class Relay:
 
     def _whole(self, reply: Any) -> bytes:
         try:
-            self._status, body = self.exchange.result(reply) or (None, b"".join(reply.pieces))
+            self._status, body = self.exchange.result(reply) or (None, b"".join(reply.body))
         except UnfinishedError as error:
             raise self._library.RemoteProtocolError(str(error), request=self._request) from None
         return body
@@ -329,7 +329,7 @@ class AsyncRelay(Relay):
 
     async def aclose(self) -> None:
         if self.is_open:
-            await close_async(self._response, None if self.chunks.ag_running else self.chunks)
+            await close_async(self._response, self.chunks)
             self._release()
         await await_listeners(self.exchange.origin.take_news())
 

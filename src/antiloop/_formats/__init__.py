@@ -7,7 +7,7 @@ from typing import Any
 
 from antiloop._core.call import Sink
 from antiloop._core.scope import Labels
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 from antiloop._formats import langchain
 from antiloop._formats.anthropic import Anthropic
 from antiloop._formats.base import MALFORMED, Api, error_of, fields
@@ -112,7 +112,7 @@ def _read_chat_turn(message: Mapping[str, Any], sink: Sink) -> None:
             ANTHROPIC.read({"type": "content_block_start", "index": index, "content_block": block}, sink)
 
 
-def edit(item: Any, channel: Channel, text: str, *, alone: bool = False) -> Any:
+def edit(item: Any, channel: ChannelName, text: str, *, alone: bool = False) -> Any:
     """A copy of a string or an SDK's chunk, with other text."""
     if isinstance(item, str):
         return text

@@ -8,11 +8,11 @@ from pydantic_core import from_json
 from antiloop._core.call import Sink
 from antiloop._core.events import Usage
 from antiloop._core.recovery import Holding
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 from antiloop._formats import base
-from antiloop._formats.base import CUT_SIGNATURE, Json, Pieces, arguments_text, fields, put, read_content
+from antiloop._formats.base import CUT_SIGNATURE, Json, StreamedText, arguments_text, fields, put, read_content
 
-_CHANNELS: dict[object, Channel] = {"text": "text", "thinking": "reasoning"}
+_CHANNELS: dict[object, ChannelName] = {"text": "text", "thinking": "reasoning"}
 _HOSTED_CALLS = frozenset({"server_tool_use", "mcp_tool_use"})
 # The last three are the SDK helper's own events, which repeat what the deltas carry.
 _PASSIVE_EVENTS = frozenset(
@@ -46,10 +46,10 @@ class _Fold(base.Fold):
                 continue
             elif key == "signature" or not isinstance(value, str):
                 block[key] = value
-            elif type(block.get(key)) is Pieces:
+            elif type(block.get(key)) is StreamedText:
                 block[key].append(value)
             else:
-                block[key] = Pieces([block.get(key) or "", value])
+                block[key] = StreamedText([block.get(key) or "", value])
 
     def whole(self) -> Json:
         blocks = base.joined(list(self._blocks.values()))
@@ -161,7 +161,7 @@ class Anthropic(base.Api):
         elif str(kind).endswith("_result"):
             sink.note_hosted_tool()
 
-    def edit(self, document: Any, channel: Channel, text: str, *, alone: bool = False) -> Any:
+    def edit(self, document: Any, channel: ChannelName, text: str, *, alone: bool = False) -> Any:
         found = fields(document)
         put(found.get("delta") or found.get("content_block") or {}, text=text, thinking=text)
         return document

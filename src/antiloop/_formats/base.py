@@ -16,7 +16,7 @@ from antiloop._core.events import RECOVERY_KEY, Usage
 from antiloop._core.providers import DIALECTS, PLAIN_PREFILL, Prefill, Provider
 from antiloop._core.recovery import Holding
 from antiloop._core.sampling import Continuation, Sampling, next_messages
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 
 Json = dict[str, Any]
 
@@ -59,7 +59,7 @@ _REASONING_BLOCKS = frozenset(
 _BLOCK_KEYS = ("text", "refusal", "thinking", "reasoning", "reasoning_content", "summary", "content")
 
 
-def read_content(content: Any, sink: Sink, choice: Hashable = 0, channel: Channel = "text") -> None:
+def read_content(content: Any, sink: Sink, choice: Hashable = 0, channel: ChannelName = "text") -> None:
     """A string or a list of blocks. Images, tool calls and unknown blocks hold nothing to read here."""
     if not content:
         return
@@ -116,13 +116,13 @@ def _strings(value: Any, with_answers: bool) -> Iterator[str]:
             yield from _strings([item for key, item in value.items() if key not in _NOT_TEXT], with_answers)
 
 
-class Pieces(list[str]):
+class StreamedText(list[str]):
     """A string that is still being streamed. Adding to a plain one would take quadratic time."""
 
 
 def joined(value: Any) -> Any:
-    """`value` with each `Pieces` in it made a string."""
-    if isinstance(value, Pieces):
+    """`value` with each `StreamedText` in it made a string."""
+    if isinstance(value, StreamedText):
         return "".join(value)
     if isinstance(value, list):
         return [joined(item) for item in value]
@@ -193,7 +193,7 @@ class Api(ABC):
         """False if the document is of an unknown kind."""
 
     @abstractmethod
-    def edit(self, document: Any, channel: Channel, text: str, *, alone: bool = False) -> Any:
+    def edit(self, document: Any, channel: ChannelName, text: str, *, alone: bool = False) -> Any:
         """Change a streamed document's text in place, as `recovery.Edit` describes, and return it."""
 
     @abstractmethod

@@ -10,9 +10,9 @@ from antiloop._core.events import Usage
 from antiloop._core.providers import PLAIN_PREFILL, Prefill, Provider, chat_provider, server_of
 from antiloop._core.recovery import Holding
 from antiloop._core.sampling import Continuation, Sampling
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 from antiloop._formats import base
-from antiloop._formats.base import Json, Pieces, Request, arguments_text, fields, put, read_content
+from antiloop._formats.base import Json, Request, StreamedText, arguments_text, fields, put, read_content
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_text", "reasoning_details")
 _OTHER_KEYS = frozenset({*_REASONING_KEYS, "refusal", "audio", "function_call", "tool_calls"})
@@ -41,7 +41,7 @@ def read_message(message: Mapping[str, Any], sink: Sink, choice: Hashable = 0) -
         sink.add_arguments(call.get("index"), arguments, function.get("name"), call.get("id"), choice)
 
 
-def edit_message(message: Any, channel: Channel, text: str, alone: bool) -> None:
+def edit_message(message: Any, channel: ChannelName, text: str, alone: bool) -> None:
     if channel == "text":
         put(message, content=text)
     else:
@@ -89,12 +89,12 @@ def _merge(whole: Json, delta: Json) -> None:
     for key, value in delta.items():
         old = whole.get(key)
         if isinstance(value, str) and key not in _NOT_STREAMED:
-            if type(old) is Pieces:
+            if type(old) is StreamedText:
                 old.append(value)
             elif type(old) is list:  # Mistral sends its thinking as blocks, and then its text as strings.
                 _merge_items(old, [{"type": "text", "text": value}] if value else [])
             else:
-                whole[key] = Pieces([value])
+                whole[key] = StreamedText([value])
         elif isinstance(value, dict):
             whole[key] = old = old or {}
             _merge(old, value)
@@ -176,7 +176,7 @@ class Chat(base.Api):
                 sink.end(reason, index)
         return "choices" in document or "usage" in document
 
-    def edit(self, document: Any, channel: Channel, text: str, *, alone: bool = False) -> Any:
+    def edit(self, document: Any, channel: ChannelName, text: str, *, alone: bool = False) -> Any:
         choice = fields(document)["choices"][0]
         if delta := fields(choice).get("delta"):
             edit_message(delta, channel, text, alone)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 
 DONE = "[DONE]"
 
@@ -83,7 +83,7 @@ class Tokens:
 
     __slots__ = ("channel", "events", "match", "texts")
 
-    def __init__(self, shape: bytes, channel: Channel) -> None:
+    def __init__(self, shape: bytes, channel: ChannelName) -> None:
         self.match = re.compile(shape).fullmatch
         self.channel = channel
         self.events: list[bytes] = []

@@ -9,9 +9,9 @@ from antiloop._core.events import Usage
 from antiloop._core.providers import Provider
 from antiloop._core.recovery import Holding
 from antiloop._core.sampling import Continuation, Sampling
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 from antiloop._formats import base
-from antiloop._formats.base import Json, Pieces, Request, arguments_text, fields, put
+from antiloop._formats.base import Json, Request, StreamedText, arguments_text, fields, put
 
 _MODEL_IN_URL = re.compile(r"(?<=models/)[^/:]+(?=:)")
 _NAMES = {"temperature": "temperature", "max_tokens": "maxOutputTokens", "stop": "stopSequences"}
@@ -49,7 +49,7 @@ class _Fold(base.Fold):
             last["text"].append(part["text"])
             last |= {key: value for key, value in part.items() if key != "text"}
         elif part["text"] or len(part) > 1:
-            self._parts.append({**part, "text": Pieces([part["text"]])})
+            self._parts.append({**part, "text": StreamedText([part["text"]])})
 
     def whole(self) -> Json:
         if self._parts:
@@ -93,7 +93,7 @@ class Gemini(base.Api):
             sink.end("blocked")
         return not document.keys().isdisjoint(("candidates", "usageMetadata", "promptFeedback"))
 
-    def edit(self, document: Any, channel: Channel, text: str, *, alone: bool = False) -> Any:
+    def edit(self, document: Any, channel: ChannelName, text: str, *, alone: bool = False) -> Any:
         candidate = fields(document)["candidates"][0]
         parts = _parts(candidate)
         is_thought = channel == "reasoning"

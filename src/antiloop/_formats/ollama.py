@@ -8,9 +8,9 @@ from antiloop._core.events import Usage
 from antiloop._core.providers import PLAIN_PREFILL, Prefill
 from antiloop._core.recovery import Holding
 from antiloop._core.sampling import Continuation, Sampling
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 from antiloop._formats import base
-from antiloop._formats.base import Json, Pieces, Request, fields, put, read_content
+from antiloop._formats.base import Json, Request, StreamedText, fields, put, read_content
 from antiloop._formats.chat import edit_message, read_message
 
 
@@ -26,7 +26,7 @@ class _Fold(base.Fold):
             if key == "message":
                 self._merge(whole.setdefault(key, {}), value)
             elif key in ("content", "response", "thinking"):
-                whole.setdefault(key, Pieces()).append(value or "")
+                whole.setdefault(key, StreamedText()).append(value or "")
             elif key in ("tool_calls", "logprobs"):
                 whole.setdefault(key, []).extend(value or ())
             else:
@@ -57,7 +57,7 @@ class OllamaChat(base.Api):
             sink.end(document.get("done_reason") or "stop")
         return "done" in document or "message" in document
 
-    def edit(self, document: Any, channel: Channel, text: str, *, alone: bool = False) -> Any:
+    def edit(self, document: Any, channel: ChannelName, text: str, *, alone: bool = False) -> Any:
         if message := fields(document).get("message"):
             edit_message(message, channel, text, alone)
         put(document, **{"response" if channel == "text" else "thinking": text})

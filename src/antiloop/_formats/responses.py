@@ -11,11 +11,11 @@ from antiloop._core.call import Sink
 from antiloop._core.events import RECOVERY_KEY, Usage
 from antiloop._core.recovery import Holding
 from antiloop._core.sampling import Continuation, Sampling
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 from antiloop._formats import base
 from antiloop._formats.base import CUT_SIGNATURE, Json, arguments_text, fields, put, read_content
 
-_DELTA_CHANNELS: dict[object, Channel] = {
+_DELTA_CHANNELS: dict[object, ChannelName] = {
     "response.output_text.delta": "text",
     "response.refusal.delta": "text",
     "response.audio.transcript.delta": "text",
@@ -23,7 +23,7 @@ _DELTA_CHANNELS: dict[object, Channel] = {
     "response.reasoning.delta": "reasoning",
     "response.reasoning_summary_text.delta": "reasoning",
 }
-_ITEM_CHANNELS: dict[object, Channel] = {"message": "text", "reasoning": "reasoning"}
+_ITEM_CHANNELS: dict[object, ChannelName] = {"message": "text", "reasoning": "reasoning"}
 _CLIENT_CALLS = frozenset(
     {"function_call", "custom_tool_call", "shell_call", "local_shell_call", "apply_patch_call", "computer_call"}
 )
@@ -200,7 +200,7 @@ class Responses(base.Api):
     def _read_ending(self, response: Mapping[str, Any], sink: Sink) -> None:
         sink.end(fields(response.get("incomplete_details") or {}).get("reason") or response.get("status") or "")
 
-    def edit(self, document: Any, channel: Channel, text: str, *, alone: bool = False) -> Any:
+    def edit(self, document: Any, channel: ChannelName, text: str, *, alone: bool = False) -> Any:
         put(document, delta=text)
         return document
 

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any, Literal
 
 from antiloop._cli.scan.files import Problem
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 from antiloop._formats import GEMINI, RESPONSES, chat, langchain, read
 from antiloop._formats.base import MALFORMED, Json, arguments_text, read_content, text_of
 
@@ -53,7 +53,7 @@ class Output:
     path: str
     """Where it is within its record."""
     text: str
-    channel: Channel = "text"
+    channel: ChannelName = "text"
     tool: str | None = None
     call_id: str | None = None
 
@@ -75,7 +75,7 @@ class Answer:
 
 
 @dataclass(slots=True)
-class Step:
+class AgentStep:
     """A tool call with its result, or a message from a named agent."""
 
     line: int
@@ -92,7 +92,7 @@ class Turn:
     """An agent's steps between two messages from the user."""
 
     context: Context
-    steps: list[Step]
+    steps: list[AgentStep]
 
 
 Found = Answer | Turn | Problem
@@ -200,7 +200,7 @@ def ending_of(value: Json) -> str | None:
     return None
 
 
-def prompt_of(value: Any) -> str:
+def logged_prompt(value: Any) -> str:
     """The text that a model was given in messages, or in any other input."""
 
     def plain(value: Any) -> Any:
@@ -255,9 +255,9 @@ class _Collector:
     unread: list[Output] = field(default_factory=list)
     """Text in blocks of unknown kinds."""
     pieces: int = 0
-    _texts: dict[Channel, tuple[Output, list[str]]] = field(default_factory=dict)
+    _texts: dict[ChannelName, tuple[Output, list[str]]] = field(default_factory=dict)
 
-    def add(self, name: Channel, text: str, choice: Hashable = 0) -> None:
+    def add(self, name: ChannelName, text: str, choice: Hashable = 0) -> None:
         if not isinstance(text, str):
             raise TypeError("text must be a string")
         if text:
@@ -303,7 +303,7 @@ def read_response(value: Json, path: str, context: Context) -> Iterator[Answer |
         sink = _Collector(place)
         try:
             if isinstance(message := choice.get("message"), dict):
-                _read_message({"role": "assistant", "content": None, **message}, sink)
+                _read_logged_message({"role": "assistant", "content": None, **message}, sink)
                 sink.ending = ending_of(choice)
             elif not read({key: [choice]} if key in value else {**value, "error": None}, sink):
                 raise ValueError("not a response")
@@ -319,7 +319,7 @@ def malformed(path: str, context: Context) -> Problem:
     return Problem(f"cannot read the response or message{f' in {path}' if path else ''}", context.line)
 
 
-def _read_message(message: Json, sink: _Collector) -> None:
+def _read_logged_message(message: Json, sink: _Collector) -> None:
     """Tool calls may be saved in up to three places of one message, and only the first that has any is read."""
     content, extra = message["content"], message.get("additional_kwargs") or {}
     calls = [*(decoded(message.get("tool_calls")) or ()), *(message.get("invalid_tool_calls") or ())]
@@ -398,7 +398,7 @@ class Conversation:
         self._given: list[str] = []
         self._given_length = 0
         self._system = self._question = ""
-        self._steps: list[Step] = []
+        self._steps: list[AgentStep] = []
         self._pending: dict[Hashable, tuple[Output, Answer]] = {}
         """The tool calls that have no result yet, by id or else by place."""
         self._chunk: Json | None = None
@@ -415,7 +415,7 @@ class Conversation:
             sink = _Collector(path)
             for part, place in parts:
                 sink.path = place
-                _read_message(part, sink)
+                _read_logged_message(part, sink)
         except MALFORMED:
             yield malformed(path, context)
             return
@@ -451,7 +451,7 @@ class Conversation:
             self._pending[call.call_id if has_own_id else object()] = call, answer
         if speaker and not calls:
             for text in (output for output in answer.outputs if output.channel == "text"):
-                self._steps.append(Step(answer.context.line, text.path, speaker, {}, text.text, None, answer))
+                self._steps.append(AgentStep(answer.context.line, text.path, speaker, {}, text.text, None, answer))
 
     def _add_given(self, message: Json) -> Iterator[Turn]:
         role, content = message["role"], message["content"]
@@ -464,7 +464,9 @@ class Conversation:
             key = call_id if call_id in self._pending else next(iter(self._pending), None)
             if key and (key == call_id or not call_id or not isinstance(key, str)):
                 call, answer = self._pending.pop(key)
-                step = Step(answer.context.line, call.path, call.tool or "", call.text, result, call.call_id, answer)
+                step = AgentStep(
+                    answer.context.line, call.path, call.tool or "", call.text, result, call.call_id, answer
+                )
                 self._steps.append(step)
         text = text_of(content)
         if role == "system":

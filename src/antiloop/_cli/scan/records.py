@@ -17,12 +17,12 @@ from typing import Any, get_args
 from antiloop._cli.scan.files import TOO_DEEP, Problem, Record, column_name
 from antiloop._cli.scan.messages import (
     CHUNK,
+    AgentStep,
     Answer,
     Context,
     Conversation,
     Found,
     Output,
-    Step,
     Turn,
     as_message,
     decoded,
@@ -32,13 +32,13 @@ from antiloop._cli.scan.messages import (
     is_chunk,
     is_response,
     join,
+    logged_prompt,
     malformed,
-    prompt_of,
     read_response,
     text_answer,
     unwrapped,
 )
-from antiloop._detection.policy import Channel
+from antiloop._detection.policy import ChannelName
 from antiloop._formats.base import MALFORMED, Json, arguments_text
 
 _OUTPUT_KEYS = ("response", "body", "message", "output", "completion", "outputs", "generations", "generated_text")
@@ -69,7 +69,7 @@ class ToolRun:
 
     context: Context
     started: str
-    step: Step
+    step: AgentStep
 
 
 Item = Found | ToolRun
@@ -177,7 +177,7 @@ class _Prompt:
 
     def __call__(self) -> str:
         if self.text is None:
-            self.text = "\n".join(filter(None, [self.outer(), prompt_of(self.given)]))
+            self.text = "\n".join(filter(None, [self.outer(), logged_prompt(self.given)]))
         return self.text
 
 
@@ -374,7 +374,7 @@ def _without_copies(groups: list[list[Item]], value: Json, trace: str | None) ->
     messages = value.get("messages")
     last = as_message(messages[-1]) if isinstance(messages, list) and messages else None
     awaits_answer = last is not None and last["role"] != "assistant"
-    seen: dict[tuple[Channel, str], Answer] = {}
+    seen: dict[tuple[ChannelName, str], Answer] = {}
     kept: list[Item] = []
     for group in sorted(groups, key=lambda group: any(_is_doubtful(item) for item in group[:1])):
         answers = [item for item in group if isinstance(item, Answer) and item.context.trace == trace]
@@ -401,7 +401,7 @@ def _executor_steps(pairs: Any, path: str, context: Context) -> Iterator[Turn]:
         if isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], dict):
             action = unwrapped(pair[0])
             tool, call_id = str(action.get("tool")), action.get("tool_call_id")
-            steps.append(Step(context.line, join(path, index), tool, action.get("tool_input"), pair[1], call_id))
+            steps.append(AgentStep(context.line, join(path, index), tool, action.get("tool_input"), pair[1], call_id))
     if steps:
         yield Turn(context, steps)
 
@@ -421,7 +421,9 @@ def _keys(value: object) -> str:
 def _is_saved(value: Any) -> bool:
     if not isinstance(value, dict) or not isinstance(event := value.get("event"), dict):
         return False
-    return "output" in value and value.get("channel") in get_args(Channel) and ("kind" in event or "action" in event)
+    return (
+        "output" in value and value.get("channel") in get_args(ChannelName) and ("kind" in event or "action" in event)
+    )
 
 
 def _saved_answer(value: Json, path: str, context: Context) -> Answer | Problem:
@@ -493,7 +495,9 @@ def _walk_run(run: Json, kind: str, path: str, context: Context) -> Iterator[Ite
     if kind == "tool":
         result = output.get("output", output) if isinstance(output, dict) else output
         result = message["content"] if (message := as_message(result)) else result
-        step = Step(context.line, path, str(run.get("name")), given, result or (failure and f"Error: {failure}") or "")
+        step = AgentStep(
+            context.line, path, str(run.get("name")), given, result or (failure and f"Error: {failure}") or ""
+        )
         yield ToolRun(outer, str(first(run, "start_time", "startTime") or ""), step)
     elif kind != "other":
         yield from _walk_input(given, join(path, input_key), outer)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from antiloop._cli.scan.files import BLOCK, PlainText, Problem
-from antiloop._cli.scan.messages import Answer, Context, Output, Step, Turn
+from antiloop._cli.scan.messages import AgentStep, Answer, Context, Output, Turn
 from antiloop._cli.scan.records import Item, ToolRun
 from antiloop._core.call import Call
 from antiloop._core.scope import Origin, Scope
@@ -63,7 +63,7 @@ class _Trace:
     has_model_call: bool = False
     has_looping_call: bool = False
     has_turns: bool = False
-    tool_runs: list[tuple[str, str, Step]] = field(default_factory=list)
+    tool_runs: list[tuple[str, str, AgentStep]] = field(default_factory=list)
     """Each with its start and its file. They are the steps of a trace whose messages show none."""
 
 
@@ -260,7 +260,7 @@ class Replay:
             has_prompt=has_prompt,
         )
 
-    def _without_floods(self, turn: Turn) -> list[Step]:
+    def _without_floods(self, turn: Turn) -> list[AgentStep]:
         """Duplicate calls in one response are cut before they run, so they are not a loop of steps as well."""
         is_flood: dict[int, bool] = {}
         for answer in (step.answer for step in turn.steps):
@@ -273,7 +273,7 @@ class Replay:
     def _keep_tool_run(self, file: str, run: ToolRun) -> None:
         trace, step = self._trace(run.context.trace or ""), run.step
         if not trace.has_turns:
-            step.args, step.result = _shortened(step.args), _shortened(step.result)
+            step.args, step.result = _abridged(step.args), _abridged(step.result)
             trace.tool_runs.append((run.started, file, step))
 
 
@@ -290,12 +290,12 @@ def _is_passed_through(answer: Answer) -> bool:
     return len(text) > _LEAD_IN and answer.is_bare and text in answer.context.prompt()
 
 
-def _extend_key(key: int, step: Step) -> int:
+def _extend_key(key: int, step: AgentStep) -> int:
     """Arguments are left out where there is an id, since each framework writes them anew."""
     return hash((key, step.tool, str(step.call_id or step.args), str(step.result)))
 
 
-def _shortened(value: object) -> object:
+def _abridged(value: object) -> object:
     """Long values stay as different or as equal as they were, and a trace's tool runs take little memory."""
     text = arguments_text(value)
     if len(text) <= 2 * _TOOL_TEXT_KEPT:

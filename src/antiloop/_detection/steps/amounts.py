@@ -5,14 +5,11 @@ the call, or when it stands at the end of the prompt, where the request usually 
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
+from antiloop._detection.prompt_text import NUMBER_IN_WORDS, PromptSource, checked_prompt, ends_of, value_of
 from antiloop._detection.steps.wording import words_of
 
-Prompt = str | Callable[[], str] | None
-
-# Instructions stand at the ends of a long prompt. The middle is material to work on.
 _EDGE = 20_000
 _REQUEST = 1000
 _SENTENCE_REACH = 120
@@ -20,20 +17,10 @@ _STEM = 4
 _MOST_THINGS = 1000
 _MOST_UNRELATED_THINGS = 30
 
-_SMALL = (
-    "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
-    "eighteen nineteen"
-)
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_VALUES = {word: value for value, word in enumerate(_SMALL.split(), 1)} | {
-    word: 10 * value for value, word in enumerate(_TENS.split(), 2)
-}
-_FACTORS = {"dozen": 12, "hundred": 100, "thousand": 1000}
-_NUMBER_WORD = rf"(?:{'|'.join([*_VALUES, *_FACTORS])})\b"
 _NUMBER = re.compile(
     rf"""(?<![a-z\d$€£#.,:/_-])
       (?P<before>[x×]\ ?)?
-      (?P<number>\d{{1,3}}(?:,\d{{3}}){{1,2}}|\d{{1,9}}|{_NUMBER_WORD}(?:(?:[ -]|\ and\ ){_NUMBER_WORD}){{0,4}})
+      (?P<number>\d{{1,3}}(?:,\d{{3}}){{1,2}}|\d{{1,9}}|{NUMBER_IN_WORDS})
       (?![.,:/]?\d)""",
     re.VERBOSE,
 )
@@ -71,10 +58,8 @@ class _Mention:
 class AskedAmounts:
     """The amounts in one prompt, which is read once, at the first question."""
 
-    def __init__(self, prompt: Prompt) -> None:
-        if not (prompt is None or isinstance(prompt, str) or callable(prompt)):
-            raise TypeError(f"prompt must be a str or a function that returns one, got {type(prompt).__name__}")
-        self._prompt = prompt
+    def __init__(self, prompt: PromptSource) -> None:
+        self._prompt = checked_prompt(prompt)
         self._mentions: list[_Mention] = []
         self._last: tuple[str, Amount] | None = None
 
@@ -87,7 +72,7 @@ class AskedAmounts:
                 raise TypeError(f"the prompt function must return a str, got {type(prompt).__name__}")
             self._mentions = _mentions(prompt)
         if self._last is None or self._last[0] != text:
-            stems, rounds, things = _stems(text), 0, 0
+            stems, rounds, things = _topic_stems(text), 0, 0
             for mention in self._mentions:
                 related = not stems.isdisjoint(mention.stems)
                 if related or mention.in_request:
@@ -99,18 +84,19 @@ class AskedAmounts:
 
 
 def _mentions(prompt: str) -> list[_Mention]:
-    text = (prompt if len(prompt) <= 2 * _EDGE else f"{prompt[:_EDGE]}\n{prompt[-_EDGE:]}").lower()
+    text = ends_of(prompt, _EDGE)
     found = []
     for match in _NUMBER.finditer(text):
         if match["before"] or _TIMES.match(text, match.end()):
-            found.append((match, Amount(rounds=_value(match["number"]))))
+            found.append((match, Amount(rounds=value_of(match["number"]))))
         elif _THINGS.match(text, match.end()):
-            found.append((match, Amount(things=_value(match["number"]))))
+            found.append((match, Amount(things=value_of(match["number"]))))
     for match in _EVERY.finditer(text):
         if span := _FOR.search(_sentence_of(match)):
             found.append((match, Amount(rounds=_seconds(span) // _seconds(match) + 1)))
     return [
-        _Mention(amount, _stems(_sentence_of(match)), len(text) - match.start() <= _REQUEST) for match, amount in found
+        _Mention(amount, _topic_stems(_sentence_of(match)), len(text) - match.start() <= _REQUEST)
+        for match, amount in found
     ]
 
 
@@ -120,19 +106,10 @@ def _sentence_of(match: re.Match[str]) -> str:
     return _SENTENCE_END.split(before)[-1] + _SENTENCE_END.split(after)[0]
 
 
-def _value(number: str) -> int:
-    if number[0].isdecimal():
-        return int(number.replace(",", ""))
-    value = 0
-    for word in re.findall("[a-z]+", number):
-        value = max(value, 1) * _FACTORS[word] if word in _FACTORS else value + _VALUES.get(word, 0)
-    return value
-
-
 def _seconds(period: re.Match[str]) -> int:
-    return max(1, _value(period[1] or "1")) * _SECONDS[period[2][0]]
+    return max(1, value_of(period[1] or "1")) * _SECONDS[period[2][0]]
 
 
-def _stems(text: str) -> frozenset[str]:
+def _topic_stems(text: str) -> frozenset[str]:
     words = (word for word in words_of(text) if word.isalpha() and word not in _COMMON)
     return frozenset(word[:_STEM] for word in words if len(word) > 2 or not word.isascii())

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from antiloop._detection.loop import SAMPLE_LIMIT, Loop
-from antiloop._detection.policy import Policy
-from antiloop._detection.steps.amounts import AskedAmounts, Prompt
+from antiloop._detection.policy import Policy, checked_policy
+from antiloop._detection.prompt_text import PromptSource
+from antiloop._detection.steps.amounts import AskedAmounts
 from antiloop._detection.steps.calls import Role
 from antiloop._detection.steps.history import MEMORY, History, LiveHistory, Observation, StoredHistory, read_step
-from antiloop._detection.steps.patterns import Finding, Patterns
+from antiloop._detection.steps.patterns import Pattern, PatternSearch
 
 FACTORS = {"strict": 0.65, "balanced": 1.0, "lenient": 1.5}
 """How each sensitivity stretches the amount of repetition that makes a loop."""
@@ -24,7 +25,7 @@ class StepDetector:
     the text that the model was given, or a function that returns it. Repetition that it asks for passes.
     """
 
-    def __init__(self, policy: Policy | None = None, *, prompt: Prompt = None) -> None:
+    def __init__(self, policy: Policy | None = None, *, prompt: PromptSource = None) -> None:
         self._policy = checked_policy(policy)
         self._asked = AskedAmounts(prompt)
         self._history = LiveHistory()
@@ -42,7 +43,7 @@ class StepDetector:
 
 
 def find_step_loop(
-    steps: Sequence[tuple[str, object, object]], policy: Policy | None = None, prompt: Prompt = None
+    steps: Sequence[tuple[str, object, object]], policy: Policy | None = None, prompt: PromptSource = None
 ) -> tuple[Loop, str] | None:
     """The loop that the last of these (tool, args, result) is part of, and that step's tool.
 
@@ -53,75 +54,67 @@ def find_step_loop(
     return (loop, steps[-1][0]) if loop else None
 
 
-def checked_policy(policy: object) -> Policy:
-    if policy is None:
-        return Policy()
-    if not isinstance(policy, Policy):
-        raise TypeError(f"policy must be a Policy, got {type(policy).__name__}")
-    return policy
-
-
 def _latest_loop(history: History, policy: Policy, asked: AskedAmounts) -> Loop | None:
-    for finding in Patterns(history, FACTORS[policy.sensitivity]).findings():
-        if not _was_asked_for(finding, history, asked):
+    for pattern in PatternSearch(history, FACTORS[policy.sensitivity]).found():
+        if not _was_asked_for(pattern, history, asked):
             return Loop(
-                kind=finding.kind,
-                onset=len(history) - finding.length,
+                kind=pattern.kind,
+                onset=len(history) - pattern.length,
                 detected_at=len(history),
-                period=finding.period,
-                repeats=finding.repeats,
-                sample=_describe(finding.steps[:_STEPS_IN_A_SAMPLE]),
-                reason=finding.reason,
+                period=pattern.period,
+                repeats=pattern.repeats,
+                sample=_describe(pattern.steps[:_STEPS_IN_A_SAMPLE]),
+                reason=pattern.reason,
             )
     return None
 
 
-def _was_asked_for(finding: Finding, history: History, asked: AskedAmounts) -> bool:
-    amount = asked.for_calls(" ".join(sorted({step.call_text for step in finding.steps})))
+def _was_asked_for(pattern: Pattern, history: History, asked: AskedAmounts) -> bool:
+    amount = asked.for_calls(" ".join(sorted({step.call_text for step in pattern.steps})))
     # Asking for twenty invoices does not ask for twenty failures.
-    fruitless = all(step.outcome.failed or step.outcome.found_nothing for step in finding.steps)
+    fruitless = all(step.outcome.failed or step.outcome.found_nothing for step in pattern.steps)
     things = 0 if fruitless else amount.things
     if not amount.rounds and not things:
         return False
-    counts = _counts(finding, history, max(amount.rounds, things) + 1)
+    counts = _counts(pattern, history, max(amount.rounds, things) + 1)
     by_tool: Counter[str] = Counter()
     for (tool, _), count in counts.items():
         by_tool[tool] += count
     return min(counts.values()) <= amount.rounds or max(by_tool.values()) <= things
 
 
-def _counts(finding: Finding, history: History, enough: int) -> Counter[tuple[str, int]]:
+def _counts(pattern: Pattern, history: History, enough: int) -> Counter[tuple[str, int]]:
     """How often each call of the loop was made since the agent last did something else."""
 
     def key(step: Observation) -> tuple[str, int]:
-        if finding.kind in _OF_EQUAL_CALLS:
+        if pattern.kind in _OF_EQUAL_CALLS:
             return step.tool, step.call
-        return step.tool, step.loose_call if finding.kind == "creeping_argument" else 0
+        return step.tool, step.loose_call if pattern.kind == "creeping_argument" else 0
 
-    keys = set(map(key, finding.steps))
+    keys = set(map(key, pattern.steps))
     counts: Counter[tuple[str, int]] = Counter()
     for age in range(MEMORY):
         step = history.at(age)
         if step and key(step) in keys:
             counts[key(step)] += 1
-        elif not step or (age >= finding.length and step.role not in (Role.PAUSE, Role.THINK)):
+        elif not step or (age >= pattern.length and step.role not in (Role.PAUSE, Role.THINK)):
             return counts
     # The run reaches back beyond the steps that are remembered. Only equal calls can be counted there.
-    for step in finding.steps:
+    for step in pattern.steps:
         counts[key(step)] = max(counts[key(step)], history.times_made(step.call, enough))
     return counts
 
 
 def _describe(steps: Sequence[Observation]) -> str:
-    """One line for each step, sharing the room of a sample."""
-    room = SAMPLE_LIMIT // len(steps) - len(" -> \n")
+    """One line for each step, sharing the width of a sample."""
+    width = SAMPLE_LIMIT // len(steps) - len(" -> \n")
     lines = []
     for step in steps:
-        call = _shortened(step.call_text, max(2 * room // 3, room - len(step.result_text)))
-        lines.append(f"{call} -> {_shortened(step.result_text, room - len(call))}")
+        call = _shortened(step.call_text, max(2 * width // 3, width - len(step.result_text)))
+        lines.append(f"{call} -> {_shortened(step.result_text, width - len(call))}")
     return "\n".join(lines)
 
 
-def _shortened(text: str, room: int) -> str:
+def _shortened(text: str, width: int) -> str:
     text = " ".join(text.split())
-    return text if len(text) <= room else text[: room - 1] + "…"
+    return text if len(text) <= width else text[: width - 1] + "…"

@@ -9,21 +9,22 @@ from collections import Counter
 from dataclasses import dataclass
 
 from antiloop._detection.loop import SAMPLE_LIMIT, Loop
-from antiloop._detection.policy import Policy
-from antiloop._detection.steps.amounts import AskedAmounts, Prompt
+from antiloop._detection.policy import Policy, checked_policy
+from antiloop._detection.prompt_text import PromptSource
+from antiloop._detection.steps.amounts import AskedAmounts
 from antiloop._detection.steps.calls import Role, ToolCall, as_text, check_tool
-from antiloop._detection.steps.detector import FACTORS, checked_policy
+from antiloop._detection.steps.detector import FACTORS
 
 # How many copies of one call make a flood, at the balanced sensitivity. A duplicate that changes something costs most.
 _FEWEST_COPIES = 4
 _COPIES = {Role.SEND: 4, Role.HANDOFF: 4, Role.INPUT: 16, Role.REPEAT: 24, Role.PAUSE: 24}
 _OTHER_COPIES = 6
 # A batch of this many different calls is a flood as soon as its third copy is complete.
-_REMEMBERED = 1024
-"""Once there are this many calls, a new one makes the earlier ones be forgotten."""
 _BATCH = 4
 _BATCH_COPIES = 3
 _CALLS_IN_A_SAMPLE = 8
+_REMEMBERED = 1024
+"""Once there are this many calls, a new one makes the earlier ones be forgotten."""
 
 
 @dataclass(slots=True)
@@ -39,7 +40,7 @@ class _Seen:
 class CallFlood:
     """Takes the complete tool calls of one response, in order. Positions in the `Loop` count calls."""
 
-    def __init__(self, policy: Policy | None = None, *, prompt: Prompt = None) -> None:
+    def __init__(self, policy: Policy | None = None, *, prompt: PromptSource = None) -> None:
         self._policy = checked_policy(policy)
         self._asked = AskedAmounts(prompt)
         self._added = 0
@@ -85,10 +86,6 @@ class CallFlood:
             self._judge(self._in_any_order, len(self._repeated))
         return self._loop
 
-    def finish(self) -> Loop | None:
-        """The verdict at the end of the response. No call has run yet, so the bar is the same as in `add`."""
-        return self._loop
-
     def _bar(self, copies: int) -> int:
         return math.ceil(copies * FACTORS[self._policy.sensitivity])
 
@@ -121,13 +118,13 @@ class CallFlood:
         if left >= 0:
             self._quiet_until = len(self._counted) + max(left + 1, len(calls) // 2)
             return
-        room = SAMPLE_LIMIT // min(len(calls), _CALLS_IN_A_SAMPLE) - 1
+        width = SAMPLE_LIMIT // min(len(calls), _CALLS_IN_A_SAMPLE) - 1
         self._loop = Loop(
             kind="duplicate_calls",
             onset=self._counted[-length][0],
             detected_at=self._added,
             period=period,
             repeats=length // period,
-            sample="\n".join(call.text[:room] for call in calls[:_CALLS_IN_A_SAMPLE]),
+            sample="\n".join(call.text[:width] for call in calls[:_CALLS_IN_A_SAMPLE]),
             reason=f"{length} calls in one response, of which {len(calls)} different",
         )

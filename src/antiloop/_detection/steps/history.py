@@ -129,7 +129,7 @@ def _observation(call: ToolCall, result: str, *, exempt: bool) -> Observation:
         file=hash(as_text(files)) if (files := call.files()) else 0,
         literal_result=hash(result),
         answer=answer,
-        lines=_lines(result) if essential != call.args and role in (Role.READ, Role.COMMAND) else frozenset(),
+        lines=_line_hashes(result) if essential != call.args and role in (Role.READ, Role.COMMAND) else frozenset(),
         arguments=tuple(arguments),
         message=words_of(message),
         names=names_in(message),
@@ -159,7 +159,7 @@ def _message(call: ToolCall, role: Role, prose: set[str], result: str) -> str:
     return ""
 
 
-def _lines(result: str) -> frozenset[int]:
+def _line_hashes(result: str) -> frozenset[int]:
     lines = result.split("\n", _MOST_LINES)
     return frozenset(map(hash, lines)) if len(lines) > 2 else frozenset()
 

@@ -56,7 +56,7 @@ _RESULTS_RECALLED = 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Finding:
+class Pattern:
     kind: str
     reason: str
     steps: Sequence[Observation]
@@ -68,7 +68,7 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
-class _Patience:
+class _Threshold:
     copies: float
     label: str
     in_rounds: bool = False
@@ -77,14 +77,14 @@ class _Patience:
     """Whether the steps must also keep their order."""
 
 
-class Patterns:
+class PatternSearch:
     """The searches over one state of a history. `factor` stretches every bar."""
 
     def __init__(self, history: History, factor: float) -> None:
         self._history = history
         self._factor = factor
 
-    def findings(self) -> Iterator[Finding]:
+    def found(self) -> Iterator[Pattern]:
         if self._history.at(0):
             searches = (
                 self._exact_cycle,
@@ -136,15 +136,15 @@ class Patterns:
 
     # The same steps, in any order.
 
-    def _exact_cycle(self) -> Finding | None:
+    def _exact_cycle(self) -> Pattern | None:
         return self._cycle(_exact, self._is_repeat)
 
-    def _loose_cycle(self) -> Finding | None:
+    def _loose_cycle(self) -> Pattern | None:
         return self._cycle(_loose, self._is_loose_repeat)
 
     def _cycle(
         self, key: Callable[[Observation], int], is_repeat: Callable[[int, Observation], bool]
-    ) -> Finding | None:
+    ) -> Pattern | None:
         """A run of steps that were all seen before, and that has begun to repeat within itself.
 
         A second pass over the same steps is checking. The loop starts with the third.
@@ -153,7 +153,7 @@ class Patterns:
         keys: list[int] = []
         counts: Counter[int] = Counter()
         recurring: dict[int, Observation] = {}
-        patience = _Patience(_PLAIN, "")
+        threshold = _Threshold(_PLAIN, "")
         variants: dict[int, set[int]] = {}
         for age, step in enumerate(self._steps(0, MEMORY)):
             if not is_repeat(age, step):
@@ -169,16 +169,16 @@ class Patterns:
                 recurring[key(step)] = step
             # The bar changes only when the stretch gains a step, or a form of one, that it did not have.
             if recurring and (counts[key(step)] == 2 or variant not in known):
-                patience = self._patience(list(recurring.values()), stretch, key)
+                threshold = self._threshold(list(recurring.values()), stretch, key)
             known.add(variant)
-            if patience.copies == math.inf and len(stretch) > NEAR:
+            if threshold.copies == math.inf and len(stretch) > NEAR:
                 return None
-            if not recurring or patience.copies == math.inf:
+            if not recurring or threshold.copies == math.inf:
                 continue
             before = self._history.at(age + 1)
             length = len(stretch) + bool(before and key(before) in counts)
-            if self._is_enough(patience, keys, length, len(counts), len(recurring)) or self._seesaws(stretch):
-                return self._cycle_found(key, stretch, age + 1, patience)
+            if self._is_enough(threshold, keys, length, len(counts), len(recurring)) or self._seesaws(stretch):
+                return self._cycle_found(key, stretch, age + 1, threshold)
         return None
 
     def _seesaws(self, stretch: list[Observation]) -> bool:
@@ -189,65 +189,65 @@ class Patterns:
         keys = list(map(_exact, latest))
         if len(keys) < len(stretch) + 2 or keys[2:] != keys[:-2] or keys[0] == keys[1]:
             return False
-        return self._patience(latest[:2], latest, _exact).copies <= _PLAIN
+        return self._threshold(latest[:2], latest, _exact).copies <= _PLAIN
 
-    def _is_enough(self, patience: _Patience, keys: list[int], length: int, distinct: int, recurring: int) -> bool:
-        bar = self._bar(int(patience.copies))
-        if patience.copies == _FAILING and distinct > 1:
+    def _is_enough(self, threshold: _Threshold, keys: list[int], length: int, distinct: int, recurring: int) -> bool:
+        bar = self._bar(int(threshold.copies))
+        if threshold.copies == _FAILING and distinct > 1:
             bar = self._bar(_PLAIN)
         # One step that comes back between others, as a list does between its items, is no cycle.
         if distinct > 2 and recurring < max(2, distinct // 8):
             return False
         if length >= _LONGEST_STRETCH:
             return True
-        if length < (bar * recurring if patience.in_rounds else distinct + bar - 1):
+        if length < (bar * recurring if threshold.in_rounds else distinct + bar - 1):
             return False
         # Where effects are hidden the order is the work, as with keys that are typed or moves through a maze.
-        return not patience.in_order or 0 < (_period(keys) or 0) <= 2 * distinct
+        return not threshold.in_order or 0 < (_period(keys) or 0) <= 2 * distinct
 
-    def _patience(
+    def _threshold(
         self, recurring: list[Observation], stretch: list[Observation], key: Callable[[Observation], int]
-    ) -> _Patience:
+    ) -> _Threshold:
         """The highest bar that any reading of these steps calls for."""
         steps = [step for step in recurring if step.role is not Role.PAUSE and not step.exempt]
         if not steps:
             # Sleeping between the calls of an exempt tool is part of using it.
-            return _Patience(math.inf if any(step.exempt for step in stretch) else _WAITING, "pauses", in_rounds=True)
+            return _Threshold(math.inf if any(step.exempt for step in stretch) else _WAITING, "pauses", in_rounds=True)
         if all(step.courtesy for step in steps):
-            return _Patience(_COURTESIES, "courtesies")
+            return _Threshold(_COURTESIES, "courtesies")
         if 2 * sum(step.outcome is Outcome.WAITING for step in steps) >= len(steps):
-            return _Patience(_WAITING, "results that say to wait", in_rounds=True)
+            return _Threshold(_WAITING, "results that say to wait", in_rounds=True)
         failed = any(step.outcome.failed for step in steps)
         # Setting one value and then another is no second delivery.
         sets_in_turn = len(set(map(key, stretch))) > 1 and all(
             step.role is Role.SEND and not step.has_prose for step in stretch
         )
         delivered = any(step.keyed or (step.delivered and not sets_in_turn) for step in steps)
-        options = [_Patience(_FAILING, "failures") if failed else _Patience(_PLAIN, "results")]
+        options = [_Threshold(_FAILING, "failures") if failed else _Threshold(_PLAIN, "results")]
         keys = set(map(key, steps))
         copies = [step for step in stretch if key(step) in keys]
         if len({(key(step), step.call) for step in copies}) > len(keys):
-            options.append(_Patience(_TUNED, "results with only tuning or captions changed"))
+            options.append(_Threshold(_TUNED, "results with only tuning or captions changed"))
         if len({(key(step), step.literal_result) for step in copies}) > len(keys) and not delivered:
             options.append(
-                _Patience(_FAILING_WITH_FRESH_IDS if failed else _WITH_FRESH_IDS, "results apart from bookkeeping")
+                _Threshold(_FAILING_WITH_FRESH_IDS if failed else _WITH_FRESH_IDS, "results apart from bookkeeping")
             )
         elif all(step.acknowledged for step in steps) and not delivered:
-            options.append(_Patience(_ACKNOWLEDGED, "acknowledgements", in_order=True))
+            options.append(_Threshold(_ACKNOWLEDGED, "acknowledgements", in_order=True))
         if all(step.role is Role.REPEAT and step.acknowledged for step in steps):
-            options.append(_Patience(_WAITING, "acknowledgements", in_order=True))
+            options.append(_Threshold(_WAITING, "acknowledgements", in_order=True))
         elif all(step.role is Role.REPEAT and not step.outcome.failed for step in steps):
-            options.append(_Patience(_POLLING, "results of a tool made for repeating"))
+            options.append(_Threshold(_POLLING, "results of a tool made for repeating"))
         if any(step.outcome is Outcome.BUSY for step in steps):
-            options.append(_Patience(_BUSY, "failures that invite a retry", in_rounds=len(steps) == 1))
+            options.append(_Threshold(_BUSY, "failures that invite a retry", in_rounds=len(steps) == 1))
         pauses = any(step.role is Role.PAUSE for step in stretch)
         if pauses and not any(step.outcome is Outcome.DONE or step.outcome.is_error for step in steps):
-            options.append(_Patience(_WAITING, "results between pauses", in_rounds=True))
+            options.append(_Threshold(_WAITING, "results between pauses", in_rounds=True))
         elif pauses or all(step.role is Role.POLL or step.outcome is Outcome.QUIET for step in steps):
-            options.append(_Patience(_POLLING, "results of polling", in_rounds=True))
+            options.append(_Threshold(_POLLING, "results of polling", in_rounds=True))
         if not failed and (changes := self._changes(recurring)):
             copies_needed = min(_WAITING, _PLAIN + _FOR_EACH_CHANGE * changes)
-            options.append(_Patience(copies_needed, "results after earlier changes", in_rounds=True, in_order=True))
+            options.append(_Threshold(copies_needed, "results after earlier changes", in_rounds=True, in_order=True))
         return max(options, key=lambda option: option.copies * (len(recurring) if option.in_rounds else 1))
 
     def _changes(self, steps: list[Observation]) -> int:
@@ -265,8 +265,8 @@ class Patterns:
         return max(flips, len(set(map(_exact, run))) - len(set(map(_exact, steps))))
 
     def _cycle_found(
-        self, key: Callable[[Observation], int], stretch: list[Observation], length: int, patience: _Patience
-    ) -> Finding:
+        self, key: Callable[[Observation], int], stretch: list[Observation], length: int, threshold: _Threshold
+    ) -> Pattern:
         keys = set(map(key, stretch))
         first_copies = []
         for step in self._steps(length, MEMORY):
@@ -284,16 +284,16 @@ class Patterns:
             kind = "call_cycle"
         else:
             kind = "repeated_failure" if steps[0].outcome.failed else "repeated_call"
-        return Finding(
+        return Pattern(
             kind=kind,
-            reason=f"{len(covered)} steps, {len(steps)} of them different, had the same {patience.label}",
+            reason=f"{len(covered)} steps, {len(steps)} of them different, had the same {threshold.label}",
             steps=steps,
             length=length + len(first_copies),
             period=period,
             repeats=max(2, len(covered) // period),
         )
 
-    def _rereading(self) -> Finding | None:
+    def _rereading(self) -> Pattern | None:
         """Reads of one text through a window that shifts, but shows no line that was not shown before."""
         last, bar = next(self._steps(0, 1)), self._bar(_TUNED)
         if not last.lines or last.exempt or last.outcome is Outcome.WAITING:
@@ -305,11 +305,11 @@ class Patterns:
         if not all(step.lines and step.lines <= known for step in reads[:bar]):
             return None
         reason = f"{bar} reads in a row showed no line that had not been read"
-        return Finding(kind="creeping_argument", reason=reason, steps=[last], length=bar + 1, period=1, repeats=bar + 1)
+        return Pattern(kind="creeping_argument", reason=reason, steps=[last], length=bar + 1, period=1, repeats=bar + 1)
 
     # Different calls with one result.
 
-    def _rewording(self) -> Finding | None:
+    def _rewording(self) -> Pattern | None:
         """Calls to one tool that vary their words and get the same answer, with little else learnt meanwhile."""
         last = next(self._steps(0, 1))
         if last.exempt or last.keyed or last.outcome is Outcome.WAITING:
@@ -333,7 +333,7 @@ class Patterns:
                 # An answer that quotes the call does say something about that call, as when a path is probed.
                 needed = max(needed, self._bar(_REWORDED))
             if len(group) - news >= needed:
-                return Finding(
+                return Pattern(
                     kind="reworded_call",
                     reason=f"{len(group)} calls in varying words met the same "
                     + ("failure" if last.outcome.failed else "result"),
@@ -391,7 +391,7 @@ class Patterns:
 
     # Changes that undo each other.
 
-    def _reversals(self) -> Finding | None:
+    def _reversals(self) -> Pattern | None:
         """Edits that go back and forth, or a check that swings between known failures, while no result is new."""
         recent = list(self._steps(0, 2))
         if not any(step.outcome.failed for step in recent):
@@ -412,7 +412,7 @@ class Patterns:
                 found = len(same) == bar + 2 and all(map(_goes_back, same, same[1:], same[2:]))
             if found:
                 length = next(age for age, step in enumerate(recent) if step is same[-1]) + 1
-                return Finding(
+                return Pattern(
                     kind="undone_changes",
                     reason=f"{bar} changes in a row went back to an earlier state, and no result was new",
                     steps=[same[1], same[0]],
@@ -424,7 +424,7 @@ class Patterns:
 
     # Messages that say nothing new.
 
-    def _circling_chat(self) -> Finding | None:
+    def _circling_chat(self) -> Pattern | None:
         stretch: list[Observation] = []
         for age, step in enumerate(self._steps(0, NEAR)):
             if not step.message or step.exempt or self._is_news(age, step):
@@ -443,7 +443,7 @@ class Patterns:
             bar_alone = self._bar(_WAITING if waits else _REWORDED)
             is_chat = len(speakers) > 1 and not any(step.arguments for step in stretch)
             if is_chat or (len(messages) >= bar_alone and share_with_own_words(texts) <= 0.5):
-                return Finding(
+                return Pattern(
                     kind="circling_chat",
                     reason=f"{len(stretch)} messages in a row brought no new name or number and few new words",
                     steps=list({step.tool: step for step in reversed(stretch)}.values()),

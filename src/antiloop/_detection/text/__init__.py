@@ -1,1 +1,1 @@
-"""The default way to find a loop in text. `watch.py` shows how the parts fit."""
+"""The default way to find a loop in text. `monitor.py` shows how the parts fit."""

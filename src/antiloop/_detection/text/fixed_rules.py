@@ -101,7 +101,9 @@ def _stock_phrases(text: str) -> bool:
         return False
     # Labels, answers and rows may come in any order. Sentences end in a stop, and hold words and little else.
     content = condense(" ".join(latest))
-    if sum(piece.endswith(tuple(".!?…。！？")) for piece in latest) < 0.7 * len(latest) or not _is_prose(content):
+    if sum(piece.endswith(tuple(".!?…。！？")) for piece in latest) < 0.7 * len(latest) or not _is_mostly_words(
+        content
+    ):
         return False
     known = plain[-STALL_PATIENCE:]
     if len({_DIGIT.sub("", piece) for piece in pool}) < 0.9 * len(pool):
@@ -109,7 +111,7 @@ def _stock_phrases(text: str) -> bool:
     return sum(len(piece) for piece in pool if known.count(piece) < 2) < 0.15 * PHRASE_PATIENCE
 
 
-def _is_prose(content: bytes) -> bool:
+def _is_mostly_words(content: bytes) -> bool:
     data_marks = len(content) - len(content.translate(None, b'0123456789|{<=&("'))
     return data_marks < 0.04 * len(content) and letter_count(content) > 0.6 * len(content)
 
@@ -199,7 +201,7 @@ def _few_lines(plain: str) -> bool:
     if len(wordings) < len(contents) or is_wordless(b"".join(contents)):
         return False
     # Rows made of a few categories have only so many forms, so data is allowed a larger pool than a loop has.
-    return len(distinct) <= 12 or (_is_prose(b"".join(contents)) and plain.count(" ") > 3 * len(lines))
+    return len(distinct) <= 12 or (_is_mostly_words(b"".join(contents)) and plain.count(" ") > 3 * len(lines))
 
 
 def _still_growing(pieces: list[str]) -> bool:

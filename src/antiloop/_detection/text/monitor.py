@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 
 from antiloop._detection.loop import Loop
+from antiloop._detection.prompt_text import PromptSource
 from antiloop._detection.text.condense import condense, finished_length, is_wordless, shared_ending, unescape
 from antiloop._detection.text.fixed_rules import EXACT_PATIENCE, STALL_PATIENCE, stuck
 from antiloop._detection.text.locate import LONGEST_PERIOD, describe, exact_cycle, exact_period, whitespace_flood
 from antiloop._detection.text.model import Moment
-from antiloop._detection.text.prompt import Prompt, PromptSource
+from antiloop._detection.text.prompt import Prompt
 from antiloop._detection.text.signals import Signals
 
 Judge = Callable[[Sequence[float], Moment], str | None]

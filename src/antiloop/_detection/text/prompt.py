@@ -12,22 +12,19 @@ rule that brings a cut about, `overrun`, wants a short prompt and a wide margin.
 The prompt is fetched on first use, and each view of it is made when a rule first needs it.
 """
 
-import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from statistics import median_low
 
 from antiloop._detection.loop import Loop
+from antiloop._detection.prompt_text import NUMBER_IN_WORDS, PromptSource, ends_of, value_of
 from antiloop._detection.text.condense import is_wordless, mark_list_numbers, unescape
 from antiloop._detection.text.locate import exact_period
-
-PromptSource = str | Callable[[], str] | None
-
-_logger = logging.getLogger("antiloop")
+from antiloop._errors import logger
 
 _PROBE, _PROBES = 24, 13
 _EDGE = 50_000
@@ -46,21 +43,10 @@ _DIGITS = b"0123456789"
 # Copying into a table, a string or a diff changes these marks and nothing else.
 _LAYOUT = b" \t\r\n\\,;:|&\"'`[]{}+" + bytes(range(0xC0, 0xE2)) + bytes(range(0xE3, 0xF0))
 
-_SMALL = """one two three four five six seven eight nine ten eleven twelve
-    thirteen fourteen fifteen sixteen seventeen eighteen nineteen"""
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_VALUES = {
-    **{word: value for value, word in enumerate(_SMALL.split(), 1)},
-    **{word: 10 * value for value, word in enumerate(_TENS.split(), 2)},
-    **{word: value for value, word in enumerate("一二三四五六七八九", 1)},
-}
-_FACTORS = {"dozen": 12, "hundred": 100, "thousand": 1_000, "十": 10, "百": 100, "千": 1_000}
-_NUMERAL = "|".join(sorted(filter(str.isascii, _VALUES | _FACTORS), key=len, reverse=True))
 _NUMBER = re.compile(
     r"(?<![\d.$])(?:\d{1,3}(?:,\d{3}){1,2}|\d{1,7})(?!\d|\.\d)"
-    rf"|\b(?:{_NUMERAL})(?:(?:[ -]| and )(?:{_NUMERAL})){{0,4}}\b|[一二三四五六七八九十百千]{{1,7}}"
+    rf"|\b{NUMBER_IN_WORDS}|[一二三四五六七八九十百千]{{1,7}}"
 )
-_NUMERALS = re.compile(rf"{_NUMERAL}|[一-鿿]")
 
 # A number is read by the words around it. These patterns see the prompt in lower case.
 _REQUEST = re.compile(
@@ -113,7 +99,7 @@ _UNIT_END = re.compile(r"[\n.!?。！？]|\},")
 
 
 @dataclass
-class _Request:
+class _Asked:
     """The largest amount of each kind that the prompt asks for."""
 
     copies: int = 0
@@ -293,15 +279,12 @@ class Prompt:
             return unescape(text)
         except Exception as error:
             # No message and no traceback, since either may quote the prompt.
-            _logger.error(
-                "Reading the prompt failed with %s, so this stream is judged without it", type(error).__name__
-            )
+            logger.error("Reading the prompt failed with %s, so this stream is judged without it", type(error).__name__)
             return ""
 
     @cached_property
     def _edges(self) -> str:
-        text = self._text
-        return (text if len(text) <= 2 * _EDGE else f"{text[:_EDGE]}\n{text[-_EDGE:]}").lower()
+        return ends_of(self._text, _EDGE)
 
     @cached_property
     def _with_digits(self) -> bytes:
@@ -336,8 +319,8 @@ class Prompt:
         ]
 
     @cached_property
-    def _request(self) -> _Request:
-        prompt, request = self._edges, _Request()
+    def _request(self) -> _Asked:
+        prompt, request = self._edges, _Asked()
         for value, before, after in _numbers(prompt):
             if _TIMES.match(after) or (_MULTIPLIED.search(before) and not re.search(r"\d ?. ?\Z", before)):
                 request.marked_copies = max(request.marked_copies, value)
@@ -362,7 +345,7 @@ def _implied_counts(prompt: str) -> Iterator[int]:
         yield 366
 
 
-def _read_amount(request: _Request, value: int, before: str, after: str) -> None:
+def _read_amount(request: _Asked, value: int, before: str, after: str) -> None:
     """Add to `request` what one number asks for, given the words around it."""
     same = _SAMENESS.search(_SENTENCE_END.split(before)[-1] + _SENTENCE_END.split(after)[0]) is not None
     if grid := _GRID.match(after):
@@ -389,17 +372,7 @@ def _numbers(prompt: str) -> Iterator[tuple[int, str, str]]:
     for found in numbers:
         before = prompt[max(0, found.start() - 160) : found.start()].rpartition("\n")[2]
         after = prompt[found.end() : found.end() + 80].partition("\n")[0]
-        yield int(found[0].replace(",", "")) if found[0][0].isdecimal() else _spelled(found[0]), before, after
-
-
-def _spelled(words: str) -> int:
-    total = group = 0
-    for word in _NUMERALS.findall(words):
-        if word in _VALUES:
-            group += _VALUES[word]
-        else:
-            total, group = total + (group or 1) * _FACTORS[word], 0
-    return total + group
+        yield value_of(found[0]), before, after
 
 
 def _highest_count(plain: str) -> int:

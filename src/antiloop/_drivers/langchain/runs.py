@@ -347,8 +347,7 @@ class Run:
 
     async def aclose(self) -> None:
         self.close()
-        idle = [generator for generator in self.generators if not generator.ag_running]
-        await close_async(self._relay if isinstance(self._relay, AsyncRelay) else None, *idle)
+        await close_async(self._relay if isinstance(self._relay, AsyncRelay) else None, *self.generators)
 
     def release(self) -> None:
         """The run is over, or whoever made it has dropped it."""

@@ -97,7 +97,7 @@ class _Retrying(Wrapper):
         return _wrapped(derived, self.settings, self.live)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        call = _Call(self, input, config, kwargs)
+        call = _RetriedCall(self, input, config, kwargs)
         for attempt in call.retries:
             with attempt:
                 answer = call.make("invoke")
@@ -105,7 +105,7 @@ class _Retrying(Wrapper):
         return answer
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        call = _Call(self, input, config, kwargs)
+        call = _RetriedCall(self, input, config, kwargs)
         for attempt in call.retries:
             with attempt:
                 answer = await call.make("ainvoke")
@@ -113,7 +113,7 @@ class _Retrying(Wrapper):
         return answer
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
-        call = _Call(self, input, config, kwargs, is_streamed=True)
+        call = _RetriedCall(self, input, config, kwargs, is_streamed=True)
         for attempt in call.retries:
             yield from call.between_attempts()
             with attempt, closing(call.make("stream")) as chunks:
@@ -124,7 +124,7 @@ class _Retrying(Wrapper):
         yield from call.held
 
     async def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> AsyncIterator[Any]:
-        call = _Call(self, input, config, kwargs, is_streamed=True)
+        call = _RetriedCall(self, input, config, kwargs, is_streamed=True)
         for attempt in call.retries:
             for event in call.between_attempts():
                 yield event
@@ -166,7 +166,7 @@ class _Retrying(Wrapper):
         return scoped
 
 
-class _Call:
+class _RetriedCall:
     """One call of a `_Retrying`, over all its attempts."""
 
     def __init__(
