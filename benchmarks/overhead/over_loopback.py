@@ -5,6 +5,7 @@ import multiprocessing
 
 import httpx2
 from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware
 from langchain_core.callbacks import BaseCallbackHandler
 
 from antiloop import Ladder, guard
@@ -20,6 +21,13 @@ class Idle(BaseCallbackHandler):
     """What LangChain charges for any handler."""
 
     run_inline = True
+
+
+class IdleMiddleware(AgentMiddleware):
+    """What LangChain charges for any middleware around a model call."""
+
+    async def awrap_model_call(self, request, handler):
+        return await handler(request)
 
 
 def _serve(pipe, reply, choose):
@@ -63,6 +71,7 @@ def cases(url):
     yield "callback", streamed(model), streamed(model, config), 1
     yield "with_loop_retry", streamed(model), streamed(retrying), 1
     yield "with_loop_retry, live", streamed(model), streamed(with_loop_retry(model, live=True)), 1
+    yield "a middleware that does nothing", agent(), agent(IdleMiddleware()), 1
     yield "middleware", agent(), agent(RepetitionMiddleware()), 1
     plain = streamed(chat(http_async_client=httpx2.AsyncClient()))
     for name, ladder in {"guard_client": None, "guard_client with a ladder": Ladder()}.items():

@@ -124,7 +124,16 @@ class Call:
 
     def add(self, name: ChannelName, text: str, choice: Hashable = 0) -> None:
         if text:
-            self._feed(self.channels.get((choice, name)) or self._open((choice, name), name), text)
+            self.append(self.channels.get((choice, name)) or self._open((choice, name), name), text)
+
+    def append(self, channel: Channel, text: str) -> None:
+        channel.unread += text
+        channel.length += (size := len(text))
+        self._latest = channel
+        self.deltas += 1
+        self._characters += size
+        if channel.length >= channel.due:
+            self._check(channel)
 
     def _open(self, key: Hashable, name: ChannelName) -> Channel:
         channel = self.channels[key] = Channel(name)
@@ -141,26 +150,27 @@ class Call:
         policies = self._policies(channel.name, channel.tool)
         channel.detectors = [(Detector(policy, prompt=self.prompt), cuts) for policy, cuts in policies]
         channel.skipped, channel.quiet_until = (0, channel.length), None
+        channel.schedule()
 
-    def _feed(self, channel: Channel, text: str) -> None:
-        channel.append(text)
-        self._latest = channel
-        self.deltas += 1
-        self._characters += len(text)
-        for detector, cuts in channel.detectors:
+    def _check(self, channel: Channel) -> None:
+        text = channel.take_unread()
+        for detector, cuts in channel.detectors if text else ():
             if loop := detector.feed(text):
                 self._note(channel, loop, detector, cuts)
         if channel.quiet_until and channel.length > channel.quiet_until():
             self._wake(channel, check=True)
+        channel.schedule()
 
     def go_on_from(self, name: ChannelName, kept: str, clean: int) -> None:
         """Start with the text of an earlier attempt. Only its first `clean` characters count as evidence."""
         channel = self._open((0, name), name)
-        channel.append(kept)
+        channel.unread, channel.length = kept, len(kept)
+        channel.take_unread()
         if any(detector.feed(kept[:clean]) for detector, _ in channel.detectors):
             self._start_detectors(channel)
         else:
             channel.skipped = (min(clean, len(kept)), max(0, len(kept) - clean))
+            channel.schedule()
 
     def add_arguments(self, index: Hashable, text: str, tool: Any, call_id: Any, choice: Hashable = 0) -> None:
         key = (choice, index)
@@ -175,7 +185,7 @@ class Call:
             self.tools.add(channel.tool)
             self._start_detectors(channel)
         if text:
-            self._feed(channel, text)
+            self.append(channel, text)
 
     def _close_finished_tool_calls(self) -> None:
         for key, channel in list(self._open_tools.items()):
@@ -248,6 +258,9 @@ class Call:
             self._finish(last, capped=capped and not last_call)
 
     def _finish(self, channel: Channel, *, capped: bool) -> None:
+        if not channel.detectors and not channel.quiet_until:
+            return
+        self._check(channel)
         if channel.quiet_until:
             self._wake(channel, check=capped)
         for detector, cuts in channel.detectors:
@@ -335,6 +348,8 @@ class Call:
 
     def take_cut(self) -> Finding | None:
         """Report the loops that are only observed, and return the first one that is to be cut."""
+        if not self.found:
+            return None
         found, self.found = self.found, []
         cut = next((finding for finding in found if finding.cuts), None)
         for finding in found:

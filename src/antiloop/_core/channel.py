@@ -17,29 +17,40 @@ _TAIL = 2000
 
 
 class Channel:
-    """The text, the reasoning or one tool call's arguments."""
+    """The text, the reasoning or one tool call's arguments.
 
-    __slots__ = ("_text", "call_id", "detectors", "length", "name", "quiet_until", "skipped", "tool")
+    A detector looks only once in many tokens, so text collects here until one is due. That changes no verdict.
+    """
+
+    __slots__ = ("_taken", "call_id", "detectors", "due", "length", "name", "quiet_until", "skipped", "tool", "unread")
 
     def __init__(self, name: ChannelName, tool: str | None = None, call_id: object = None) -> None:
         self.name, self.tool, self.call_id = name, tool, call_id
         self.length = 0
+        self.due = 0
+        """The length at which the detectors must be given the text."""
         self.detectors: list[tuple[Detector, bool]] = []
         """Each with whether it cuts."""
         self.skipped = (0, 0)
         """Where the text that the detectors have not been given starts, and its length."""
         self.quiet_until: Callable[[], int] | None = None
         """While the detectors rest, the length at which they start again."""
-        self._text = io.StringIO()
+        self._taken = io.StringIO()
+        self.unread = ""
+        """The end of the text, which the detectors have yet to be given."""
 
-    def append(self, text: str) -> None:
-        if self.length < TEXT_LIMIT:
-            self._text.write(text[: TEXT_LIMIT - self.length])
-        self.length += len(text)
+    def take_unread(self) -> str:
+        unread, self.unread = self.unread, ""
+        self._taken.write(unread[: TEXT_LIMIT - self._taken.tell()])
+        return unread
+
+    def schedule(self) -> None:
+        waits = [0] if self.quiet_until else [detector._until_due for detector, _ in self.detectors]
+        self.due = self.length + min(waits, default=_TAIL)
 
     @property
     def text(self) -> str:
-        return self._text.getvalue()
+        return (self._taken.getvalue() + self.unread)[:TEXT_LIMIT]
 
     @property
     def is_repeating(self) -> bool:

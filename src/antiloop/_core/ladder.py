@@ -81,6 +81,11 @@ def _brief(
     )
 
 
+def model_objects(ladder: Ladder) -> list[Any]:
+    """The models that only a framework can switch to."""
+    return [model for model in ladder.models if not isinstance(model, str)]
+
+
 def begin(current: Sampling, step: Step) -> Sampling:
     """`current` with as much of `step` as its provider accepts."""
     return current.model_copy(update=_accepted(current, step))

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self
@@ -137,18 +137,18 @@ class DetectorService:
             receiver.deliver(event)
 
 
-def _listeners_of(services: Iterable[DetectorService]) -> list[Listener[Any]]:
+def _listeners_of(services: list[DetectorService]) -> list[Listener[Any]]:
     return [listener for service in services for listener in (*service._listeners, service._saver) if listener]
 
 
-def wait_for_listeners(services: Iterable[DetectorService]) -> None:
+def wait_for_listeners(services: list[DetectorService]) -> None:
     deadline = time.monotonic() + listeners.GRACE_SECONDS
     for listener in _listeners_of(services):
         listener.wait(deadline)
 
 
-async def await_listeners(services: Iterable[DetectorService]) -> None:
-    if waited_for := _listeners_of(services):
+async def await_listeners(services: list[DetectorService]) -> None:
+    if services and (waited_for := _listeners_of(services)):
         with anyio.move_on_after(listeners.GRACE_SECONDS):
             for listener in waited_for:
                 await listener.await_quiet()

@@ -68,8 +68,9 @@ class Echo:
         self._pending = pending = self._pending + text
         if len(pending) >= _BLOCK:
             whole = len(pending) - len(pending) % _BLOCK
+            masked = _DIGIT.sub("0", pending)
             for start in range(0, whole, _BLOCK):
-                self._read(pending[start : start + _BLOCK])
+                self._read(masked[start : start + _BLOCK])
             self._pending = pending = pending[whole:]
         if self._held_from is not None:
             return self._held_from
@@ -79,7 +80,7 @@ class Echo:
         if self._patience and self._held_from is None:
             self._held_from = self._position + _first_word_end(block)
         self._position += _BLOCK
-        self._recent = recent = (self._recent + _DIGIT.sub("0", block))[-_MAX_LAG:]
+        self._recent = recent = (self._recent + block)[-_MAX_LAG:]
         score = self._phrases.count_and_add(recent[-_PHRASE - _BLOCK :])
         self._scores.append(score)
         self._run = self._run + 1 if score else 0
@@ -107,11 +108,8 @@ class _Phrases:
 
     def count_and_add(self, text: str) -> int:
         """How often the block that ends `text` came before: 0, 1, or 2 for more. Remembers its last phrase."""
-        if len(text) < _PHRASE + _BLOCK:
-            earlier = 0
-        else:
-            known = self._copies.keys() & _phrases_ending_in_block(text)
-            earlier = max(map(self._copies.__getitem__, known)) if known else 0
+        phrases = _phrases_ending_in_block(text) if len(text) == _PHRASE + _BLOCK else ()
+        earlier = 0 if self._copies.keys().isdisjoint(phrases) else max(filter(None, map(self._copies.get, phrases)))
         phrase = text[-_PHRASE:]
         self._copies[phrase] = self._newest[phrase] = 2 if earlier else 1
         if len(self._newest) == _GENERATION:

@@ -90,8 +90,7 @@ class Policy(Settings):
 
     def __hash__(self) -> int:
         # A user's rule need not be hashable; a plain dataclass is not.
-        tools = (self.exempt_tools, frozenset(self.tool_keys), self.steps)
-        return hash((self.sensitivity, self.channels, self.max_chars, len(self.rules), tools))
+        return hash((self.sensitivity, self.channels, self.max_chars, len(self.rules), self.exempt_tools, self.steps))
 
     @field_serializer("tool_keys")
     def _as_dict(self, keys: Mapping[str, frozenset[str]]) -> dict[str, list[str]]:

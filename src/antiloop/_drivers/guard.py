@@ -21,11 +21,13 @@ from collections.abc import (
 )
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Generic, Self, TypeVar, get_args
 from weakref import WeakValueDictionary
 
 from antiloop import _formats as formats
 from antiloop._core.call import Call, Sink
+from antiloop._core.channel import Channel
 from antiloop._core.events import RepetitionDetected, RepetitionError
 from antiloop._core.scope import MAX_CALLS, Labels, OnLoop, Origin, Scope, checked_scope, current_scope, open_scopes
 from antiloop._core.service import DetectorService, await_listeners, wait_for_listeners
@@ -44,6 +46,7 @@ ReadChunk = Callable[[Any], str | Mapping[ChannelName, str | None] | None]
 
 _SILENT_CHUNKS = 100
 _MAX_RESPONSES = 64
+_CHANNEL_NAMES = get_args(ChannelName)
 
 _checkers: WeakValueDictionary[Scope | None, "Checker"] = WeakValueDictionary()
 _produced_for: ContextVar["Checker | None"] = ContextVar("antiloop_produced_for", default=None)
@@ -98,10 +101,16 @@ class Checker:
         self.scope = scope
         self.stream: object = None
         self._responses: deque[Any] = deque(maxlen=_MAX_RESPONSES)
-        self._read_own = read
+        self.read: Callable[[Any, Sink], bool] = partial(_read_with, read) if read else formats.read
+        self._knows_format = read is None
         self._calls: dict[Hashable, Call] = {}
         self._item: Any = None
-        self._judged_kind: Any = None
+        self._kind: Any = None
+        self._latest: Call | None = None
+        self._text: Channel | None = None
+        """Where the items go, if they are strings."""
+        self._is_message = False
+        self._message_id: str | None = None
         self._has_read = self._has_warned = self._has_had_text = False
         self._chunks_without_text = 0
 
@@ -153,59 +162,62 @@ class Checker:
             del self._calls[next(iter(self._calls))]
         return call
 
-    def check(self, item: Any) -> Iterable[Any]:
-        """Returns the items to pass on, or raises if the stream is to be cut."""
+    def check(self, item: Any) -> list[Any] | None:
+        """Raises if the stream is to be cut. Returns what to pass on instead of the item, if that is not the item."""
         self._item = item
-        if type(item) is self._judged_kind and item.id in self.scope.judged_runs:
-            pass
-        elif type(item) is str and self._read_own is None:
-            call = self._calls.get(None) or self.new_call()
-            call.add("text", item)
-            self._has_read = True
+        # Nearly every item is one more chunk of the call before it, and need not be taken apart again.
+        if type(item) is not self._kind or (self._is_message and (item.id != self._message_id or item.chunk_position)):
+            self._check_pieces(item)
+        elif call := self._latest:
+            if self._text and item:
+                call.append(self._text, item)
+            elif not self.read(item, call):
+                self._unreadable(item)
             if call.found:
                 self.judge(call)
-        elif type(item) is RepetitionDetected:
-            self._calls.clear()  # What came so far has been discarded, and another attempt follows.
-        else:
-            self._check_pieces(item)
-        return (item,)
+        return None
 
     def _check_pieces(self, item: Any) -> None:
+        self._kind = None
+        if type(item) is RepetitionDetected:
+            self._calls.clear()  # What came so far has been discarded, and another attempt follows.
+            return
         try:
-            pieces = [(None, item, False)] if self._read_own else formats.pieces(item, self._calls)
+            pieces = formats.pieces(item, self._calls) if self._knows_format else [(None, item, False)]
             pieces = None if pieces is None else list(pieces)
         except MALFORMED:
             pieces = None
         if pieces is None:
             self._unreadable(item)
         for key, chunk, is_last in pieces or ():
-            if key in self.scope.judged_runs:
-                self._judged_kind = type(item) if chunk is item else None
-                continue
-            call = self._calls.get(key) or self.new_call(key)
-            if not self.read(chunk, call):
-                self._unreadable(item)
-            elif not call.channels:
-                self._note_silence(call)
-            if is_last:
-                self._calls.pop(key).finish()
-            if call.found:
-                self.judge(call)
-            if is_last:
-                call.close()
+            call = None if key in self.scope.judged_runs else self._check_piece(key, chunk, is_last)
+            if chunk is item and not is_last and (call is None or call.deltas):
+                self._expect_more(item, call)
         self._has_read |= pieces is not None
 
-    def read(self, chunk: Any, sink: Sink) -> bool:
-        if self._read_own is None:
-            return formats.read(chunk, sink)
-        found = self._read_own(chunk)
-        if not isinstance(found, str | Mapping | None):
-            raise TypeError(f"read must return a str, a dict of channels or None, not {type(found).__name__}")
-        channels: Mapping[ChannelName, str | None] = {"text": found} if isinstance(found, str | None) else found
-        for channel, text in channels.items():
-            check_choice("A channel returned by read", channel, *get_args(ChannelName))
-            sink.add(channel, text or "")
-        return True
+    def _check_piece(self, key: Hashable, chunk: Any, is_last: bool) -> Call:
+        call = self._calls.get(key) or self.new_call(key)
+        if not self.read(chunk, call):
+            self._unreadable(self._item)
+        elif not call.channels:
+            self._note_silence(call)
+        if is_last:
+            self._calls.pop(key).finish()
+        if call.found:
+            self.judge(call)
+        if is_last:
+            call.close()
+        return call
+
+    def _expect_more(self, item: Any, call: Call | None) -> None:
+        """`call` is None if the item's call is judged at its source."""
+        self._is_message = self._knows_format and hasattr(item, "additional_kwargs")
+        # The type of a dict says nothing of what it holds, and only a model's own chunks say which is their last.
+        if hasattr(item, "chunk_position") if self._is_message else not (self._knows_format and isinstance(item, dict)):
+            self._kind, self._latest, self._message_id = type(item), call, item.id if self._is_message else None
+            self._text = (
+                call.channels.get((0, "text")) if call and self._knows_format and isinstance(item, str) else None
+            )
 
     def judge(self, call: Call) -> None:
         if error := call.judge():
@@ -239,7 +251,7 @@ class Checker:
     def finish(self) -> Iterable[Any]:
         """The stream has ended by itself. Returns the last items to pass on."""
         # Only an SDK's chunks always say that the answer is over, so only there does silence mean something.
-        tells_ending = not isinstance(self._item, str) and not self._read_own and formats.is_editable(self._item)
+        tells_ending = not isinstance(self._item, str) and self._knows_format and formats.is_editable(self._item)
         if self._item is not None and not self._has_had_text:
             self._warn(
                 "A guarded stream had no model tokens, so nothing was checked. For a graph, add 'messages' to "
@@ -278,7 +290,19 @@ class Checker:
         self.origin.services[0]._close(self)
         self.scope.close()
         self._calls, self._item, self.stream = {}, None, None
+        self._latest = self._text = None
         self._responses.clear()
+
+
+def _read_with(read: ReadChunk, chunk: Any, sink: Sink) -> bool:
+    found = read(chunk)
+    if not isinstance(found, str | Mapping | None):
+        raise TypeError(f"read must return a str, a dict of channels or None, not {type(found).__name__}")
+    channels: Mapping[ChannelName, str | None] = {"text": found} if isinstance(found, str | None) else found
+    for channel, text in channels.items():
+        check_choice("A channel returned by read", channel, *_CHANNEL_NAMES)
+        sink.add(channel, text or "")
+    return True
 
 
 class _GuardBase:
@@ -355,30 +379,34 @@ class SyncGuard(_GuardBase, Generic[T]):
 async def _guarded_chunks(unopened: list[Any], checker: Checker) -> AsyncGenerator[Any, None]:
     stream, chunks, scope = unopened.pop(), None, checker.scope
     checker.start(stream)
-    hook, cancellation = GeneratorHook.acquire(), None
+    hook, cancellation, check = GeneratorHook.acquire(), None, checker.check
     try:
         chunks = aiter(stream)
+        advance = chunks.__anext__
         while True:
             # An event loop that is run afresh for each chunk puts its own hook back each time.
             if sys.get_asyncgen_hooks().firstiter is not hook:
                 hook.release()
                 hook = GeneratorHook.acquire()
-            if cancellation:
+            if cancellation and cancellation.is_requested():
                 cancellation.forget()
             # The scope is set only while the upstream runs, so that the consumer's own calls stay outside it.
             token = current_scope.set(scope)
             try:
-                chunk = await chunks.__anext__()
+                chunk = await advance()
             except StopAsyncIteration:
                 break
             finally:
                 current_scope.reset(token)
-            if cancellation:
+            if cancellation is None:
+                cancellation = Cancellation() if scope.calls else None
+            elif cancellation.is_requested():
                 cancellation.deliver()
-            elif scope.calls:
-                cancellation = Cancellation()
-            for item in checker.check(chunk):
-                yield item
+            if (released := check(chunk)) is None:
+                yield chunk
+            else:
+                for item in released:
+                    yield item
         for item in checker.finish():
             yield item
     except BaseException as error:
@@ -408,7 +436,10 @@ def _guarded_chunks_sync(unopened: list[Any], checker: Checker) -> Generator[Any
                 break
             finally:
                 current_scope.reset(token)
-            yield from checker.check(chunk)
+            if (released := checker.check(chunk)) is None:
+                yield chunk
+            else:
+                yield from released
         yield from checker.finish()
     except BaseException as error:
         close_sync(*checker.responses, *scope.own_runs)
@@ -436,7 +467,7 @@ def _note_generator(generator: Any) -> None:
     try:
         if not current_scope.get():
             return
-        if (checker := _checkers.get(current_scope.get())) and internals.is_producer_of(checker.stream):
+        if _checkers and (checker := _checkers.get(current_scope.get())) and internals.is_producer_of(checker.stream):
             _produced_for.set(checker)
         if (response := internals.response_read_by(generator)) is None:
             return

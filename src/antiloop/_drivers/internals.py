@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from types import GeneratorType
 from typing import Any
 
@@ -21,7 +22,12 @@ _PACKAGES = ("httpx", "httpx2")
 
 def library_of(item: object) -> Any:
     """httpx or httpx2, whichever this client, request or response is from. None for any other object."""
-    packages = (base.__module__.partition(".")[0] for base in type(item).__mro__)
+    return _library_of_type(type(item))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _library_of_type(kind: type) -> Any:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return next((sys.modules[name] for name in packages if name in _PACKAGES), None)
 
 

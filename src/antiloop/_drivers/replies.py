@@ -264,9 +264,10 @@ class StreamReply(Reply):
             log_fault("Decompressing a response", error)  # The SDK meets the same bytes next, and has its own error.
             self._decompress = lambda data: b""
             return data
-        if is_new_shape and self._shapes_left and len(frames) == 1 and frames[0][0] == data:
-            self._learn_shape(*frames[0])
+        deltas = self.call.deltas
         sent = self._pass_on(frames) if self._output else self._watch(frames, data)
+        if is_new_shape and self._shapes_left and self.call.deltas > deltas and frames[0][0] == data:
+            self._learn_shape(*frames[0])
         if self._tokens:
             self._size_batch(self._tokens)
         return sent

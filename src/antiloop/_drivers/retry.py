@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from antiloop import _formats as formats
 from antiloop._core.call import Call
 from antiloop._core.events import RepetitionDetected, RepetitionError
-from antiloop._core.ladder import Ladder
+from antiloop._core.ladder import Ladder, model_objects
 from antiloop._core.providers import Prefill, prefill_of, server_of
 from antiloop._core.recovery import Recovery, choose_prefill
 from antiloop._core.retries import Retries
@@ -145,7 +145,7 @@ def retry_stream_sync(
 
 
 def check_named_ladder(ladder: Ladder | None) -> Ladder | None:
-    if check_type("ladder", ladder, Ladder) and ladder and not all(isinstance(model, str) for model in ladder.models):
+    if check_type("ladder", ladder, Ladder) and ladder and model_objects(ladder):
         raise TypeError("ladder: a step's model must be a name here; model objects work with antiloop.langchain")
     return ladder
 
@@ -264,7 +264,7 @@ class _ResumingChecker(Checker):
             self._recovery = recovery
             recovery.start(self.new_call())
 
-    def check(self, item: Any) -> Iterable[Any]:
+    def check(self, item: Any) -> list[Any] | None:
         if not self._is_decided:
             self._decide(item)
         if (recovery := self._recovery) is None:

@@ -55,7 +55,7 @@ class Framer:
             text = line.decode(errors="replace").rstrip("\r\n")
             event = self._decoder.decode(text)
             if not text:
-                frames.append((b"".join(self._event), event and parse(event.data)))
+                frames.append((b"".join(self._event), event and (DONE if event.data == DONE else parse(event.data))))
                 self._event = []
         if frames:
             self.pending = len(self._line) + sum(map(len, self._event))
@@ -63,12 +63,14 @@ class Framer:
 
     def rest(self) -> Frame:
         """What the body has ended with, if that is not a whole event. SDKs read it all the same."""
-        raw = b"".join((*self._event, self._line))
+        if not (raw := b"".join((*self._event, self._line))):
+            return raw, None
         documents = [document for _, document in self.feed(b"\n\n\n") if isinstance(document, dict) or document == DONE]
         return raw, documents[0] if documents else None
 
 
-_STRING = rb'(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'
+_PLAIN = rb'[^"\\\x00-\x1f]*+'
+_STRING = rb'%b(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})%b)*+' % (_PLAIN, _PLAIN)
 _TEXT_KEYS = b"content|text|delta|thinking|reasoning|reasoning_content|response"
 _VARYING_KEYS = b"id|item_id|responseId|created|created_at|createTime|obfuscation|sequence_number"
 _VALUES = re.compile(rb'"(?:(%b)|%b)": ?(?:"(%b)"|(\d+))' % (_TEXT_KEYS, _VARYING_KEYS, _STRING))
@@ -98,7 +100,7 @@ class Tokens:
             if key and not string:
                 continue
             start, end = value.span(3 if string is None else 2)
-            wildcard = b"(%b)" % _STRING if key else rb"\d++" if string is None else rb'[^"\\]*+'
+            wildcard = b"(%b)" % _STRING if key else rb"\d++" if string is None else b'[^"]*+'
             shape += re.escape(raw[position:start]) + wildcard
             texts += [string] * bool(key)
             position = end

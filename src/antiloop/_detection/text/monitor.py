@@ -12,7 +12,6 @@ Block sizes depend on the text alone, so the way in which a stream is split into
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from copy import copy
 
 from antiloop._detection.loop import Loop
 from antiloop._detection.prompt_text import PromptSource
@@ -95,8 +94,10 @@ class Monitor:
 
     def finish(self, rest: str, capped: bool) -> Loop | None:
         """Judge the stream as if it ended with `rest`. This changes nothing, so more text may still come."""
+        if self.position + len(rest) <= SHORTEST_CUT:
+            return None
         ended = self._with(rest)
-        return ended._unexplained(ended._endings(capped)) if ended.position > SHORTEST_CUT else None
+        return ended._unexplained(ended._endings(capped))
 
     def repeating(self, rest: str) -> bool:
         """Whether the stream, with `rest`, ends in mid-repetition."""
@@ -117,7 +118,9 @@ class Monitor:
         )
 
     def _with(self, rest: str) -> "Monitor":
-        ended = copy(self)
+        ended = Monitor.__new__(Monitor)
+        for name in self.__slots__:
+            setattr(ended, name, getattr(self, name))
         ended._text += rest
         ended.position += len(rest)
         ended._signals = self._signals and self._signals.copy()

@@ -9,10 +9,9 @@ import weakref
 from typing import Any, Literal, cast
 from uuid import UUID
 
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables import RunnableConfig, ensure_config
-from langchain_core.runnables.config import merge_configs
 from langchain_core.tracers.context import register_configure_hook
 
 from antiloop._core.events import RepetitionError
@@ -128,7 +127,6 @@ class ScopeHandler(_Runs):
 
     def __init__(self, *scopes: Scope) -> None:
         super().__init__(list(scopes))
-        logging.getLogger("langchain_core.callbacks.manager").addFilter(_is_not_our_cut)
 
     def _start(self, invocation: Invocation | None, run_id: UUID, prompt: Any, details: dict[str, Any]) -> None:
         if invocation is None:  # Something other than a LangChain model reports its run, and this handler follows it.
@@ -165,7 +163,12 @@ class RepetitionCallbackHandler(ScopeHandler):
 
 def with_scope(config: RunnableConfig | None, scope: Scope) -> RunnableConfig:
     """Passing `callbacks` alone would displace the inherited handlers, and with them the user's token stream."""
-    return merge_configs(ensure_config(config), {"callbacks": [ScopeHandler(scope)]})
+    scoped = ensure_config(config)  # This copies the callbacks.
+    if isinstance(callbacks := scoped.get("callbacks"), BaseCallbackManager):
+        callbacks.add_handler(ScopeHandler(scope))
+    else:
+        scoped["callbacks"] = [*(callbacks or ()), ScopeHandler(scope)]
+    return scoped
 
 
 def _is_not_our_cut(record: logging.LogRecord) -> bool:
@@ -188,4 +191,5 @@ class _UnderGuard:
         return self._handler if current_scope.get() and any(scope.on_loop for scope in open_scopes()) else None
 
 
+logging.getLogger("langchain_core.callbacks.manager").addFilter(_is_not_our_cut)
 register_configure_hook(cast(Any, _UnderGuard()), inheritable=False)

@@ -19,7 +19,7 @@ from langchain_core.tools import BaseTool
 from pydantic import BaseModel
 
 from antiloop._core.events import RepetitionError
-from antiloop._core.ladder import Ladder
+from antiloop._core.ladder import Ladder, model_objects
 from antiloop._core.providers import note_joins
 from antiloop._core.sampling import ALIASES, Sampling
 from antiloop._drivers.langchain.internals import selected_model, selects_model
@@ -120,8 +120,8 @@ def configured(runnable: Any, config: RunnableConfig) -> Any:
 
 def check_ladder(ladder: Ladder | None) -> Ladder:
     ladder = check_type("ladder", ladder, Ladder) or Ladder()
-    for model in ladder.models:
-        if not isinstance(model, str) and unbind(model)[0] is None:
+    for model in model_objects(ladder):
+        if unbind(model)[0] is None:
             raise TypeError(f"ladder: a step's model must be a name or a chat model, not {type(model).__name__}")
     return ladder
 

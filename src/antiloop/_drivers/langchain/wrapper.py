@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableSequence
 
-from antiloop._core.ladder import Ladder, advance
+from antiloop._core.ladder import Ladder, advance, model_objects
 from antiloop._core.retries import Retries
 from antiloop._core.sampling import Sampling, Step
 from antiloop._core.scope import Scope, checked_scope, open_scopes, service_of
@@ -56,9 +56,8 @@ def with_loop_retry(
 
 def _wrapped(runnable: AnyRunnable, settings: Scope, live: bool | None) -> AnyRunnable:
     def wrap(model: AnyRunnable, tail: AnyRunnable | None = None, *, live: bool | None = live and False) -> AnyRunnable:
-        for other in settings.ladder.models if settings.ladder else ():
-            if not isinstance(other, str):
-                chains.switch(model, other, {})  # Fails now if the two do not fit.
+        for other in model_objects(settings.ladder) if settings.ladder else ():
+            chains.switch(model, other, {})  # Fails now if the two do not fit.
         return _Retrying(model.bound if isinstance(model, _Retrying) else model, settings, tail, live)
 
     def wrap_live(part: AnyRunnable) -> AnyRunnable:
@@ -88,6 +87,7 @@ class _Retrying(Wrapper):
     def __init__(self, bound: AnyRunnable, settings: Scope, tail: AnyRunnable | None, live: bool | None) -> None:
         super().__init__(bound)
         self.settings, self.tail, self.live = settings, tail, live
+        self.has_other_models = bool(settings.ladder and model_objects(settings.ladder))
 
     @property
     def OutputType(self) -> Any:
@@ -183,7 +183,7 @@ class _RetriedCall:
         self._is_observing = settings.on_loop == "observe"
         assert ladder
         # Another model object answers in a message of its own, which cannot continue one that has been shown.
-        is_whole = owner.live is not None or (is_streamed and not all(isinstance(m, str) for m in ladder.models))
+        is_whole = owner.live is not None or (is_streamed and owner.has_other_models)
         self._scope = scope = Scope(settings.service, settings.on_loop)
         self._config = with_scope(config, scope)
         # astream_events takes the tokens of the run that it has named from the output, where they would come late or
