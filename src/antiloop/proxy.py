@@ -28,7 +28,7 @@ from antiloop._core.ladder import Ladder
 from antiloop._core.scope import checked_scope
 from antiloop._core.service import DetectorService
 from antiloop._drivers.closing import close_async
-from antiloop._drivers.exchange import STREAM_TYPES
+from antiloop._drivers.exchange import STREAM_TYPES, Memory
 from antiloop._drivers.retry import check_named_ladder
 from antiloop._drivers.transport import Transport
 from antiloop._errors import log_fault, logger, needs_extra
@@ -93,7 +93,7 @@ def create_app(
     # A server may close an idle connection just as it is reused, which would fail a healthy request. Only the cost of a
     # TLS handshake makes that risk worth taking.
     limits = httpx2.Limits(max_connections=None, max_keepalive_connections=100 if url.scheme == "https" else 0)
-    transport = Transport(_BatchingTransport(limits=limits), [scope], remembers=False)
+    transport = Transport(_BatchingTransport(limits=limits), [scope], Memory(keeps_refusals=False))
 
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[None]:

@@ -73,6 +73,19 @@ async def test_a_cut_is_not_cached_and_a_cached_loop_is_caught(service):
     assert len(model.calls) == 2
 
 
+@pytest.mark.parametrize("is_global", [False, True])
+async def test_an_unstreamed_loop_does_not_reach_the_cache(is_global, service, monkeypatch):
+    cache = InMemoryCache()
+    monkeypatch.setattr("langchain_core.globals._llm_cache", cache if is_global else None)
+    model = ReplayChatModel(outputs=[LOOP, LOOP, GOOD], disable_streaming=True, cache=None if is_global else cache)
+    with pytest.raises(RepetitionError):
+        model.invoke("x", callback(service))
+    with pytest.raises(RepetitionError):
+        await model.ainvoke("x", callback(service))
+    assert [(await model.ainvoke("x", callback(service))).text, model.invoke("x").text] == [GOOD, GOOD]
+    assert (len(model.calls), model.cache) == (3, None if is_global else cache)
+
+
 async def test_the_event_names_the_call(model, server, service):
     server.script(LOOPING)
     config = {**callback(service), "metadata": {"tenant": "north", "client": object()}}

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 import json
 import re
 from dataclasses import replace
@@ -9,9 +10,11 @@ from dataclasses import replace
 import pytest
 from langchain.agents import create_agent
 from langchain_core.caches import InMemoryCache
-from langchain_core.language_models import BaseChatModel
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseChatModel, GenericFakeChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.runnables import ConfigurableField, RunnableLambda
 from langchain_openai import ChatOpenAI
 
 from antiloop import guard, guard_sync
@@ -202,6 +205,28 @@ async def test_a_torn_tool_call_stays_invalid_without_http(cache):
     for message in (bound.invoke("x", callback(None)), await with_loop_retry(bound).ainvoke("x"), bound.invoke("x")):
         assert (message.tool_calls, message.invalid_tool_calls) == ([], expected)
     assert len(model.streamed) == (0 if cache else 2)
+
+
+async def test_langchains_fake_model_keeps_its_tool_calls_and_usage():
+    usage = {"input_tokens": 1, "output_tokens": 2, "total_tokens": 3}
+    message = AIMessage("On it.", tool_calls=[{"name": "lookup", "args": {}, "id": "1"}], usage_metadata=usage, id="m")
+    model = GenericFakeChatModel(messages=itertools.repeat(message))
+    assert model.invoke("x", callback(None)) == await with_loop_retry(model).ainvoke("x") == model.invoke("x")
+
+
+async def test_a_calls_own_config_wins_over_that_of_the_run_around_it():
+    class Starts(BaseCallbackHandler):
+        def on_chat_model_start(self, serialized, messages, *, tags, metadata, name=None, **kwargs):
+            seen.append((set(tags), metadata["user"], metadata["ls_temperature"], name))
+
+    seen = []
+    model = ReplayChatModel(outputs=[GOOD]).configurable_fields(temperature=ConfigurableField("heat"))
+    own = {"configurable": {"heat": 0.2}, "metadata": {"user": "own"}, "tags": ["b", "a"], "run_name": "own"}
+    outer = {"configurable": {"heat": 0.9}, "metadata": {"user": "outer"}, "tags": ["c"], "callbacks": [Starts()]}
+    for called in (model, with_loop_retry(model)):
+        RunnableLambda(lambda text: called.invoke(text, own)).invoke("x", outer)  # noqa: B023
+    assert seen[1] == seen[0]
+    assert seen[0][1:] == ("own", 0.2, "own")
 
 
 async def test_what_holds_a_service_can_be_deep_copied(service, events):

@@ -146,6 +146,22 @@ def test_a_request_does_not_depend_on_earlier_ones(proxy, server):
     assert server.bodies[2:] == server.bodies[:2]
 
 
+def test_a_conversation_goes_on_from_the_stored_response_that_has_no_loop(proxy, server):
+    loops_once(server, QUICK_LOOP)
+    with openai.OpenAI(base_url=f"{proxy(server.url)}/v1", api_key="none") as client:
+        name = list(client.responses.create(model="local", input=QUESTION, stream=True))[-1].response.id
+        client.responses.create(model="local", input="And then?", previous_response_id=name)
+    assert (name, server.bodies[-1]["previous_response_id"]) == ("resp_1", "resp_2")
+
+
+def test_usage_is_not_lost_when_the_upstream_streams_none(proxy, server, client):
+    server.script(replace(HEALTHY, streams_usage=False))
+    url = proxy(server.url) + CHAT_PATH
+    first, second = (client.post(url, json=CHAT).json()["usage"] for _ in range(2))
+    assert first["estimated"]
+    assert second == client.post(server.url + CHAT_PATH, json=CHAT).json()["usage"]
+
+
 async def test_streams_do_not_queue_for_a_connection(proxy, server):
     count = 110  # A pool holds 100 by default.
     server.script(replace(HEALTHY, stall_after=2))

@@ -22,7 +22,7 @@ from antiloop import (
     retry_stream_sync,
 )
 from antiloop.http import guard_client
-from tests.support.protocols import USAGE_IN, USAGE_OUT, Reply
+from tests.support.protocols import USAGE_IN, USAGE_OUT, Reply, chat_whole, tokens
 from tests.support.samples import (
     GOOD,
     HEALTHY,
@@ -261,9 +261,43 @@ def test_a_later_request_refers_to_the_stored_response_that_has_no_loop(streamed
     loops_once(server)
     with sdk(openai.OpenAI, server, ladder=Ladder()) as client:
         answer = client.responses.create(model="m", input="x", stream=streamed)
-        name = list(answer)[-1].response.id if streamed else answer.id
+        response = list(answer)[-1].response if streamed else answer
+    with sdk(openai.OpenAI, server, ladder=Ladder()) as another_client:
+        another_client.responses.create(model="m", input="And then?", previous_response_id=response.id)
+    assert server.bodies[-1]["previous_response_id"] == response.antiloop["stored_as"] == "resp_2"
+
+
+def test_an_id_that_the_server_gives_out_again_is_its_own(server):
+    loops_once(server)
+    with sdk(openai.OpenAI, server, ladder=Ladder()) as client:
+        list(client.responses.create(model="m", input="x", stream=True))
+        server.choose = None
+        server.script(HEALTHY)
+        name = list(client.responses.create(model="m", input="x", stream=True))[-1].response.id
         client.responses.create(model="m", input="And then?", previous_response_id=name)
-    assert server.bodies[-1]["previous_response_id"] == "resp_2"
+    assert server.bodies[-1]["previous_response_id"] == name == "resp_1"
+
+
+def test_a_server_that_streams_no_usage_gets_one_estimate_and_then_gives_its_own(server):
+    server.script(Reply(PROSE, streams_usage=False))
+    with sdk(openai.OpenAI, server, ladder=Ladder()) as client:
+        first, second = (client.chat.completions.create(model="m", messages=MESSAGES).usage for _ in range(2))
+    assert (first.estimated, first.prompt_tokens, first.completion_tokens) == (True, 1, len(tokens(PROSE)))
+    assert first.total_tokens == first.prompt_tokens + first.completion_tokens
+    assert (second.prompt_tokens, second.completion_tokens, second.model_extra) == (USAGE_IN, USAGE_OUT, {})
+    assert [bool(body.get("stream")) for body in server.bodies] == [True, False]
+
+
+def test_a_server_that_never_reports_usage_is_still_cut_early(server):
+    whole = {**chat_whole(HEALTHY, {"model": "m"}, 1), "usage": None}
+    server.script(replace(HEALTHY, streams_usage=False, whole=whole))
+    with sdk(openai.OpenAI, server) as client:
+        usages = [client.chat.completions.create(model="m", messages=MESSAGES).usage for _ in range(3)]
+        server.script(LATE_LOOP)
+        with pytest.raises(RepetitionError):
+            client.chat.completions.create(model="m", messages=MESSAGES)
+    assert usages[1:] == [None, None]
+    assert server.requests[0].was_cut()
 
 
 def test_a_guard_around_a_guarded_clients_stream_judges_nothing_again(server, service, events):

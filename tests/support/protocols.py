@@ -35,6 +35,8 @@ class Reply:
     """The `Server` header."""
     streams: bool | None = None
     """Whether it streams, whatever the request says."""
+    streams_usage: bool = True
+    """False for a server that ignores `stream_options`."""
     ending: list | None = None
     """Documents that replace everything after the last token of the stream."""
     whole: dict | None = None
@@ -71,7 +73,7 @@ def chat_stream(reply, body, serial):
     yield chunk({}, finish=_chat_finish(reply))
     if reply.other_choice is not None:
         yield chunk({}, index=1, finish="stop")
-    if body.get("stream_options", {}).get("include_usage"):
+    if body.get("stream_options", {}).get("include_usage") and reply.streams_usage:
         yield {**envelope, "choices": [], "usage": _chat_usage()}
     yield "[DONE]"
 

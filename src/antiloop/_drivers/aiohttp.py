@@ -15,7 +15,7 @@ def middleware_for(find_owner: Callable[[], Owner | None]) -> Callable[[Any, _Ha
         if find_owner() is None or not hasattr(request.body, "as_bytes"):
             return await handler(request)
         sender = _Sender(request, handler)
-        transport = Transport(sender, remembers=False)
+        transport = Transport(sender)
         transport.find_owner = find_owner
         content = await request.body.as_bytes()
         result = await transport.handle_async_request(httpx2.Request(request.method, str(request.url), content=content))

@@ -9,9 +9,10 @@ It then closes the response and asks `advance` whether to send again. A response
 - Anything else is read whole, and checked if it is an answer.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from enum import Enum, auto
+from typing import Any, Generic, TypeVar
 
 from antiloop._core.call import Call
 from antiloop._core.events import RECOVERY_KEY, recovery_note, total_usage
@@ -25,10 +26,12 @@ from antiloop._drivers.replies import CallerResponse, Decompress, Reply, StreamR
 from antiloop._formats.base import CUT_SIGNATURE, MALFORMED, Api, Json, Request
 from antiloop._formats.framing import Frame, parse
 
+T = TypeVar("T")
+
 STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 
 _REFUSES_STREAM = (*REFUSALS, 403, 404, 405, 406, 415, 501)
-_REMEMBERED_IDS = 10_000
+_REMEMBERED = 10_000
 _ABOUT_THE_PREFIX = ("prefill", "prefix", "assistant", "continue_final", "last message", "generation_prompt")
 
 
@@ -36,12 +39,40 @@ class UnfinishedError(Exception):
     """A folded stream ended before the answer did. To the caller that is a dropped connection."""
 
 
-@dataclass
-class Memory:
-    unfoldable: set[str] = field(default_factory=set)
-    """The endpoints whose streams have not been fit to fold."""
-    stored_as: dict[object, object] = field(default_factory=dict)
-    """For the id under which a recovered response was streamed, the id under which the server has stored it."""
+class _Recent(Generic[T]):
+    """The latest entries, for any number of threads."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, T] = OrderedDict()
+        self.get, self.pop = self._entries.get, self._entries.pop
+
+    def put(self, key: Hashable, value: T) -> None:
+        self._entries[key] = value
+        if len(self._entries) > _REMEMBERED:
+            self._entries.popitem(last=False)
+
+
+class Folding(Enum):
+    """What an endpoint's responses have shown about streaming an unstreamed request."""
+
+    REFUSED = auto()
+    LOSES_USAGE = auto()
+    """Its stream had no usage, which its whole responses may have."""
+    HAS_NO_USAGE = auto()
+    """Neither has any, so nothing is lost."""
+
+
+class Memory(_Recent[Folding]):
+    """By endpoint and model."""
+
+    def __init__(self, *, keeps_refusals: bool = True) -> None:
+        """A refusal may be due to one odd request, which must not decide for the other users of a shared pool."""
+        super().__init__()
+        self.keeps_refusals = keeps_refusals
+
+
+_stored_as = _Recent[object]()
+"""For an endpoint and the id under which a recovered response was streamed, the id under which it has been stored."""
 
 
 class Exchange:
@@ -79,10 +110,12 @@ class Exchange:
         self._is_generation = isinstance(body, dict) and api.is_generation(body)
         self._original = self._base = Request(url, body if self._is_generation else {})
         self._only, self._memory = only, memory or Memory()
-        self._endpoint = f"{url} {self._base.body.get('model')}"
+        self._address = url.partition("?")[0]  # A query may hold a key.
+        self._endpoint = hash((self._address, str(self._base.body.get("model"))))
         self._server: str | None = ""
         self._is_streamed = api.is_streamed(self._base)
-        self._may_fold = may_fold and not self._is_streamed and self._endpoint not in self._memory.unfoldable
+        self._folding = self._memory.get(self._endpoint)
+        self._may_fold = may_fold and not self._is_streamed and self._folding in (None, Folding.HAS_NO_USAGE)
         self._was_fold_refused = False
         self._first_id: object = None
         self._output = CallerResponse(api, is_stream=self._is_streamed, is_shown=self._is_streamed and is_shown)
@@ -103,7 +136,7 @@ class Exchange:
         api, origin = self.api, self.origin
         if CUT_SIGNATURE.encode() in content:
             self._base = Request(self._base.url, api.without_cut_reasoning(self._base.body))
-        if stored := self._memory.stored_as.get(self._base.body.get("previous_response_id")):
+        if api.is_stored and (stored := _stored_as.get((self._address, self._base.body.get("previous_response_id")))):
             self._base = Request(self._base.url, {**self._base.body, "previous_response_id": stored})
         if origin.retries and (name := origin.retries.renamed_model) and "/deployments/" in self._base.url:
             self._base = api.with_model(self._base, name)  # A framework cannot change the address of its client.
@@ -169,9 +202,9 @@ class Exchange:
         if self._recovery and self.api.is_stored and (name := self.api.labels(first).get("message_id")):
             self._first_id = self._first_id or name
             if name != self._first_id:
-                self._memory.stored_as[self._first_id] = name
-            if len(self._memory.stored_as) > _REMEMBERED_IDS:
-                del self._memory.stored_as[next(iter(self._memory.stored_as))]
+                _stored_as.put((self._address, self._first_id), name)
+            else:
+                _stored_as.pop((self._address, name), None)  # Some servers count their ids afresh after a restart.
         self._output.server = self._server = server_of(self._base.url, header, first)
         if self._server == "ollama" and self.api.provider != "ollama" and self.origin.retries:
             self.origin.retries.ignored.add("repeat_penalty")
@@ -230,8 +263,10 @@ class Exchange:
     def result(self, reply: Reply) -> tuple[int, bytes] | None:
         """The status and body for a caller that has no stream. None if the last response stands as it is."""
         if isinstance(reply, WholeReply):
-            if reply.status == 200 and self._was_fold_refused:
-                self._memory.unfoldable.add(self._endpoint)
+            if reply.status == 200 and self._was_fold_refused and self._memory.keeps_refusals:
+                self._memory.put(self._endpoint, Folding.REFUSED)
+            elif reply.status == 200 and self._folding is Folding.LOSES_USAGE and self.api.lacks_usage(reply.document):
+                self._memory.put(self._endpoint, Folding.HAS_NO_USAGE)
             whole = self._marked(reply.document) if reply.status == 200 else None
         elif reply.server_error:
             return self.api.status_of(reply.server_error), self.api.dump(reply.server_error)
@@ -242,13 +277,20 @@ class Exchange:
                 whole = self._output.fold.whole()
             except MALFORMED:
                 raise UnfinishedError("The server's stream does not add up to a response") from None
-            if stored := self._memory.stored_as.pop(whole.get("id"), None):
+            if stored := _stored_as.pop((self._address, whole.get("id")), None):
                 whole["id"] = stored  # The caller has not seen the first attempt's.
             if whole.get("status") == "failed":
                 return self.api.status_of(whole), self.api.dump({"error": whole.get("error")})
-            if "choices" in whole and not whole.get("usage"):
-                self._memory.unfoldable.add(self._endpoint)  # This server reports usage only when it does not stream.
+            if self._folding is None and self.api.lacks_usage(whole):
+                self._estimate_usage(whole, reply.call)
         return None if whole is None else (200, self.api.dump(whole))
+
+    def _estimate_usage(self, whole: Json, call: Call) -> None:
+        """Asking again could run the server's tools twice. Later requests stay unstreamed, and get its own counts."""
+        self._memory.put(self._endpoint, Folding.LOSES_USAGE)
+        whole["usage"] = {"estimated": True}
+        for usage in (call.usage(), total_usage(self._recovery.retries.attempts if self._recovery else ())):
+            self.api.add_usage(whole, usage)
 
     def _marked(self, whole: Any) -> Json | None:
         if not (self._recovery and (cut := self._recovery.retries.attempts) and isinstance(whole, dict)):

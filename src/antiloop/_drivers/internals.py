@@ -3,9 +3,7 @@
 import asyncio
 import gc
 import sys
-import threading
 from collections.abc import AsyncGenerator, Callable, Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from types import GeneratorType
 from typing import Any
@@ -13,8 +11,6 @@ from typing import Any
 from httpx2._sse import _SSEEventDecoder as EventDecoder  # The public reader cannot give an event's own bytes.
 
 __all__ = ["EventDecoder"]
-
-Release = Callable[[], None]
 
 _HTTP2_CANCEL = 8
 _PACKAGES = ("httpx", "httpx2")
@@ -161,29 +157,3 @@ class GeneratorHook:
         installed: object = sys.get_asyncgen_hooks().firstiter
         if not self._users and installed is self:
             sys.set_asyncgen_hooks(firstiter=self._chained)
-
-
-@dataclass
-class _Loan:
-    restore: Release
-    users: int = 0
-
-
-_loans: dict[int, _Loan] = {}
-_loan_lock = threading.RLock()
-
-
-def borrow(target: object, install: Callable[[], Release]) -> Release:
-    """Change a client that concurrent calls share, and put it back when the last of them is done."""
-
-    def release() -> None:
-        with _loan_lock:
-            loan.users -= 1
-            if not loan.users and _loans.get(id(target)) is loan:
-                del _loans[id(target)]
-                loan.restore()
-
-    with _loan_lock:
-        loan = _loans.get(id(target)) or _loans.setdefault(id(target), _Loan(install()))
-        loan.users += 1
-    return release

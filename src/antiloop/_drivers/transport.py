@@ -4,7 +4,6 @@ import sys
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any, Protocol, Self
 from weakref import WeakKeyDictionary
@@ -26,6 +25,13 @@ _BODY_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
 
 _memories: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
 """By connection pool, which outlives the guards that borrow it."""
+
+
+def _memory_of(pool: Any) -> Memory:
+    try:
+        return _memories.get(pool) or _memories.setdefault(pool, Memory())
+    except TypeError:  # A user's own transport need not be hashable.
+        return Memory()
 
 
 class AbandonedError(ModelError, RuntimeError):
@@ -54,12 +60,11 @@ class Owner(Protocol):
 class Transport:
     """Wraps a sync or async transport of httpx or httpx2. Requests that no guard covers go straight through."""
 
-    def __init__(self, inner: Any, scopes: Sequence[Scope] = (), *, remembers: bool = True) -> None:
-        """Without `remembers`, nothing that one request has shown is used for another."""
+    def __init__(self, inner: Any, scopes: Sequence[Scope] = (), memory: Memory | None = None) -> None:
         self.inner = inner
         self.scopes = list(scopes)
         self.find_owner: Callable[[], Owner | None] = lambda: None
-        self._remembers = remembers
+        self._memory = memory or _memory_of(inner)
 
     def _relay_for(self, request: Any, kind: type["Relay"]) -> Any:
         api = api_at(request.url.path) if request.method == "POST" else None
@@ -70,9 +75,6 @@ class Transport:
         # A signature covers the body, which therefore cannot change.
         is_signed = request.headers.get("authorization", "").startswith("AWS4-")
         can_send = not is_signed and origin.cuts
-        memory = None
-        with suppress(TypeError):  # A user's own transport need not be hashable.
-            memory = _memories.setdefault(self.inner, Memory()) if self._remembers else None
         exchange = Exchange(
             api,
             str(request.url),
@@ -80,7 +82,7 @@ class Transport:
             origin,
             can_send=can_send,
             may_fold=owner is None or owner.may_stream,
-            memory=memory,
+            memory=self._memory,
             is_shown=owner is None or owner.is_shown,
         )
         return kind(exchange, request, self.inner, owner)
@@ -264,10 +266,11 @@ class SyncRelay(Relay):
                 if not self._advance(reply):
                     break
                 response = None
+            whole = None if self.exchange.is_live else self._whole(reply)
         finally:
             self._release()
-        if not self.exchange.is_live:
-            yield self._whole(reply)
+        if whole is not None:
+            yield whole
 
     def abandon(self) -> None:
         """Stop the reader, from any thread. A socket is closed here only if no other thread may be reading it."""
@@ -322,10 +325,11 @@ class AsyncRelay(Relay):
                 if not self._advance(reply):
                     break
                 response = None
+            whole = None if self.exchange.is_live else self._whole(reply)
         finally:
             self._release()
-        if not self.exchange.is_live:
-            yield self._whole(reply)
+        if whole is not None:
+            yield whole
 
     async def aclose(self) -> None:
         if self.is_open:

@@ -206,6 +206,10 @@ class Api(ABC):
     def add_usage(self, document: Json, usage: Usage) -> None:
         """Add to the counts that a document reports, if it reports any."""
 
+    def lacks_usage(self, whole: Any) -> bool:
+        """Whether a response has no counts, on an API whose streams need not have them."""
+        return False
+
     @abstractmethod
     def holding(self, body: Json) -> Holding: ...
 

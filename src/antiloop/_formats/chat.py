@@ -197,6 +197,9 @@ class Chat(base.Api):
             read, written = usage.input_tokens, usage.output_tokens
             base.add_counts(counts, prompt_tokens=read, completion_tokens=written, total_tokens=read + written)
 
+    def lacks_usage(self, whole: Any) -> bool:
+        return isinstance(whole, dict) and not whole.get("usage")
+
     def holding(self, body: Json) -> Holding:
         if _choice_count(body) > 1 or body.get("audio"):
             return "everything"

@@ -103,7 +103,8 @@ class _Splice(base.Splice):
         elif kind in _ENDINGS:
             yield from self._close_item()
             first = {key: self._opening[key] for key in ("id", "created_at") if key in (self._opening or {})}  # type: ignore[index]
-            response = {**event["response"], **first, "output": self._items, RECOVERY_KEY: self.note}
+            note = {**(self.note or {}), "stored_as": event["response"].get("id")}
+            response = {**event["response"], **first, "output": self._items, RECOVERY_KEY: note}
             self.api.add_usage(response, self.cut_usage)
             yield {**event, "response": response}
         elif kind == "response.output_item.added":

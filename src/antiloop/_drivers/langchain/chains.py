@@ -7,8 +7,6 @@ a chain never reach its model, so a change is made by building the same structur
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from langchain_core.caches import RETURN_VAL_TYPE, BaseCache
-from langchain_core.globals import get_llm_cache
 from langchain_core.language_models import BaseChatModel, BaseLanguageModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_messages
 from langchain_core.prompt_values import PromptValue
@@ -24,7 +22,6 @@ from antiloop._core.providers import note_joins
 from antiloop._core.sampling import ALIASES, Sampling
 from antiloop._drivers.langchain.internals import selected_model, selects_model
 from antiloop._drivers.langchain.models import GROUPS, Kwargs, resample, sampling_of
-from antiloop._drivers.langchain.runs import current_run
 from antiloop._errors import check_type
 
 AnyRunnable = Runnable[Any, Any]
@@ -198,43 +195,6 @@ def with_note(
     content = last.content
     joined = f"{content}\n\n{note}" if isinstance(content, str) else [*content, {"type": "text", "text": note}]
     return [*messages[:-1], last.model_copy(update={"content": joined})]
-
-
-def without_caching_loops(runnable: Any) -> Any:
-    """LangChain stores an unstreamed answer before any callback sees it."""
-    model = unbind(runnable)[0]
-    if model is None or model.cache is False:
-        return runnable
-    cache = model.cache if isinstance(model.cache, BaseCache) else get_llm_cache()
-    if cache is None or isinstance(cache, _CheckedCache):
-        return runnable
-    return rebind(runnable, lambda bare: bare.model_copy(update={"cache": _CheckedCache(cache)}))
-
-
-class _CheckedCache(BaseCache):
-    def __init__(self, cache: BaseCache) -> None:
-        self._cache = cache
-
-    def lookup(self, prompt: str, llm_string: str) -> RETURN_VAL_TYPE | None:
-        return self._cache.lookup(prompt, llm_string)
-
-    async def alookup(self, prompt: str, llm_string: str) -> RETURN_VAL_TYPE | None:
-        return await self._cache.alookup(prompt, llm_string)
-
-    def update(self, prompt: str, llm_string: str, return_val: RETURN_VAL_TYPE) -> None:
-        self._cache.update(prompt, llm_string, _checked(return_val))
-
-    async def aupdate(self, prompt: str, llm_string: str, return_val: RETURN_VAL_TYPE) -> None:
-        await self._cache.aupdate(prompt, llm_string, _checked(return_val))
-
-    def clear(self, **kwargs: Any) -> None:
-        self._cache.clear(**kwargs)
-
-
-def _checked(generations: RETURN_VAL_TYPE) -> RETURN_VAL_TYPE:
-    if run := current_run():
-        run.check_result(generations)
-    return generations
 
 
 def is_model(runnable: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import AsyncCallbackManager, BaseCallbackManager, BaseRunManager
-from langchain_core.language_models import BaseChatModel, BaseLanguageModel, chat_models
+from langchain_core.language_models import BaseChatModel, BaseLanguageModel, GenericFakeChatModel, chat_models
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 
@@ -109,11 +109,15 @@ def http_client(model: Any, *, is_async: bool) -> Any:
     return next(filter(None, (http_client_of(holder) for holder in _attributes(model, names))), None)
 
 
-def uses_other_network_client(model: Any) -> bool:
+def gains_from_streaming(model: Any) -> bool:
+    """Whether a model without an httpx client should be asked to stream an answer that its caller wants whole."""
+    # LangChain's stand-in for tests splits up an answer that is already complete, and drops its tool calls and usage.
+    if type(model)._stream is GenericFakeChatModel._stream:
+        return False
     kinds = (
         getattr(holder, "__name__", None) or type(holder).__module__ for holder in _attributes(model, _SYNC_CLIENTS)
     )
-    return any(str(kind).partition(".")[0] in _NETWORK_PACKAGES for kind in kinds)
+    return not any(str(kind).partition(".")[0] in _NETWORK_PACKAGES for kind in kinds)
 
 
 def _attributes(model: Any, names: tuple[str, ...]) -> Iterator[Any]:

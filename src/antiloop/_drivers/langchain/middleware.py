@@ -209,7 +209,7 @@ class _AgentCall:
                 model, settings = retries.setup.model, chains.portable(settings)
             model, settings = chains.resample_bound(model, settings, retries.setup.sampling)
             messages = chains.instructed(messages, retries.setup.sampling)
-        return request.override(model=chains.without_caching_loops(model), model_settings=settings, messages=messages)
+        return request.override(model=model, model_settings=settings, messages=messages)
 
     def marked(self, response: ModelResponse[Any]) -> ModelResponse[Any]:
         """Record a warning on the answer to it, which is how the next call knows of it."""

@@ -1,8 +1,9 @@
 """One run of a LangChain model under the guards that are attached to it.
 
-If the model has an HTTP client, the run borrows it: the guarded transport goes under the client for as long as the
-run lasts, and acts only on the run's own request. LangChain then makes the call as it always does, and sees only what
-the transport releases. A model without such a client is read from its tokens, and is asked to stream them.
+If the model has an HTTP client, the run borrows it, and the guarded transport acts on the run's own request.
+LangChain then makes the call as it always does, and sees only what the transport releases.
+
+A model without such a client is read from its tokens, and is asked to stream them.
 """
 
 import json
@@ -17,7 +18,6 @@ from weakref import WeakValueDictionary
 
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager, CallbackManager
 from langchain_core.callbacks.usage import UsageMetadataCallbackHandler
-from langchain_core.globals import get_llm_cache
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.messages.ai import UsageMetadata, add_usage
@@ -30,13 +30,12 @@ from antiloop._core.events import RECOVERY_KEY, Attempt, RepetitionDetected, Rep
 from antiloop._core.listeners import EventLoop
 from antiloop._core.scope import Labels, Origin, Scope
 from antiloop._detection.policy import Policy
-from antiloop._drivers import internals as http
-from antiloop._drivers.aiohttp import middleware_for
 from antiloop._drivers.closing import Cancellation, close_async
 from antiloop._drivers.guard import guard_on_stack
-from antiloop._drivers.langchain import internals
+from antiloop._drivers.internals import GeneratorHook, generator_observers
+from antiloop._drivers.langchain import borrowing, internals
 from antiloop._drivers.langchain.models import sampling_of
-from antiloop._drivers.transport import AsyncRelay, Relay, SyncRelay, Transport, abandonment
+from antiloop._drivers.transport import AsyncRelay, Relay, SyncRelay, abandonment
 from antiloop._errors import check_type
 from antiloop._formats import langchain as formats
 from antiloop._formats.base import read_content
@@ -70,7 +69,12 @@ def _note_generator(generator: Any) -> None:
             run.generators.append(generator)
 
 
-http.generator_observers.append(_note_generator)
+generator_observers.append(_note_generator)
+
+
+def _check_before_caching(generations: Sequence[Any]) -> None:
+    if run := current_run():
+        run.check_result(generations)
 
 
 def policy_in(config: RunnableConfig) -> Policy | None:
@@ -139,7 +143,7 @@ class Run:
         self._abandoned_on: int | None = None
         self._loop = EventLoop.current()
         self._hook: Any = None
-        self._releases: list[http.Release] = []
+        self._releases: list[borrowing.Release] = []
         _runs[run_id] = self
 
     def attach(self, invocation: internals.Invocation, params: dict[str, Any], *, is_asked_for: bool) -> None:
@@ -151,9 +155,10 @@ class Run:
         self.may_stream = (
             self.origin.cuts and is_asked_for and not internals.forbids_streaming(model, invocation.kwargs)
         )
-        self.is_shown = not invocation.method.endswith("generate") or len(manager.handlers) > 1
+        is_whole = invocation.method.endswith("generate")
+        self.is_shown = not is_whole or len(manager.handlers) > 1
         if invocation.is_async:
-            self._hook = http.GeneratorHook.acquire()
+            self._hook = GeneratorHook.acquire()
             self._releases.append(self._hook.release)
             _started_run.set(self.run_id)
             self.cancellation = Cancellation(is_awaited=True) if invocation.method == "agenerate" else None
@@ -164,30 +169,25 @@ class Run:
             checker.scope.own_runs.add(self)
         elif spans and not invocation.is_async and internals.is_in_graph_node():
             spans[0].own_runs.add(self)
-        if not self._borrow_client(invocation.is_async) and self.may_stream and invocation.method.endswith("generate"):
+        if release := borrowing.borrow_client(model, current_run, is_async=invocation.is_async):
+            self._releases.append(release)
+        elif self.may_stream and is_whole:
             self._ask_for_tokens(invocation, params)
+        if is_whole and borrowing.cache_of(model) is not None:
+            self._releases.append(borrowing.borrow_cache(model, _check_before_caching))
 
     @property
     def has_missed_its_generator(self) -> bool:
         """An event loop that is run afresh for each chunk removes the hook each time."""
         return not self.generators and sys.get_asyncgen_hooks().firstiter is not self._hook
 
-    def _borrow_client(self, is_async: bool) -> bool:
-        if is_async and (arguments := internals.aiohttp_arguments(self._model)) is not None:
-            self._releases.append(http.borrow(arguments, lambda: _add_middleware(arguments)))
-        elif (client := internals.http_client(self._model, is_async=is_async)) is not None:
-            self._releases.append(http.borrow(client, lambda: _add_transport(client)))
-        else:
-            return False
-        return True
-
     def _ask_for_tokens(self, invocation: internals.Invocation, params: dict[str, Any]) -> None:
         """A streamed answer is put together differently. That is safe only in the cases that can be put right."""
         model = invocation.model
-        if not isinstance(model, BaseChatModel) or internals.uses_other_network_client(model):
+        if not isinstance(model, BaseChatModel) or not internals.gains_from_streaming(model):
             return
         has_choices = max(params.get("n") or 1, params.get("candidate_count") or 1) > 1
-        is_cached = model.cache is not False and (model.cache or get_llm_cache()) is not None
+        is_cached = borrowing.cache_of(model) is not None
         handlers = invocation.manager.handlers
         if has_choices or (is_cached and invocation.kwargs.get("tools")):
             return
@@ -360,28 +360,6 @@ class Run:
         _runs.pop(self.run_id, None)
         self._relay, self._prompt, self._metadata, self._handlers, self.generators = None, (), {}, [], []
         self.origin.describe, self.origin.announce, self.on_wire = dict, None, lambda is_reading: None
-
-
-def _add_transport(client: Any) -> http.Release:
-    added: list[Transport] = []
-
-    def guarded(transport: Any) -> Transport:
-        if not isinstance(transport, Transport):
-            added.append(transport := Transport(transport))
-        transport.find_owner = current_run
-        return transport  # type: ignore[no-any-return]
-
-    http.replace_transports(client, guarded)
-    # One that `guard_client` has taken over meanwhile stays.
-    return lambda: http.replace_transports(
-        client, lambda used: used.inner if used in added and not used.scopes else used
-    )
-
-
-def _add_middleware(arguments: dict[str, Any]) -> http.Release:
-    before = arguments.get("middlewares")
-    arguments["middlewares"] = (middleware_for(current_run), *(before or ()))
-    return lambda: arguments.update(middlewares=before) if before else arguments.pop("middlewares") and None
 
 
 def _usage_metadata(attempts: Sequence[Attempt]) -> UsageMetadata:

@@ -209,7 +209,6 @@ class _RetriedCall:
                 model, kwargs = chains.switch(model, setup.model, kwargs), {}
             model, kwargs = chains.resample_bound(model, kwargs, setup.sampling)
             prompt = chains.instructed(prompt, setup.sampling)
-        model = chains.without_caching_loops(model)
         return getattr(model | self._tail if self._tail else model, method)(prompt, config, **kwargs)
 
     def releases(self, chunk: Any) -> bool:
