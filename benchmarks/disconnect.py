@@ -10,6 +10,7 @@ import statistics
 import time
 import warnings
 from collections import defaultdict
+from dataclasses import replace
 
 import httpx2
 from rich.console import Console
@@ -17,9 +18,11 @@ from rich.progress import track
 
 from antiloop import DetectorService, RepetitionError
 from antiloop.langchain import with_loop_retry
+from benchmarks.overhead.timing import LENGTHS, prose
 from tests.support.cuts import ASYNC_CUTS, SYNC_CUTS
 from tests.support.http2 import Http2Server
-from tests.support.samples import ALL_MODELS, LOOPING, drain, loops_once
+from tests.support.resuming import INTERFACES, asking
+from tests.support.samples import ALL_MODELS, LOOP, LOOPING, drain, loops_once
 from tests.support.server import Server
 
 RUNS = 3
@@ -32,9 +35,9 @@ WAYS = [
 ]
 
 
-async def delay_of(cut, model, server):
-    loops_once(server, LOOPING)
-    service = DetectorService()
+async def delay_of(cut, model, server, service=None, reply=LOOPING):
+    loops_once(server, reply)
+    service = service or DetectorService()
     async with service.events() as events:
         (held,) = await asyncio.gather(cut(model, service), return_exceptions=True)
         if isinstance(held, Exception) and not isinstance(held, RepetitionError):
@@ -44,6 +47,15 @@ async def delay_of(cut, model, server):
             return float("inf")
         detected = (await anext(events)).timestamp.timestamp() - time.time() + time.monotonic()
     return (request.disconnected_at - detected) * 1000
+
+
+async def resuming_delays(interface, server):
+    service, delays = DetectorService(), []
+    async with asking(interface, server.url, service) as ask:
+        for count in LENGTHS.values():
+            reply = replace(LOOPING, text="".join(prose(count)) + LOOP)
+            delays.append([await delay_of(lambda *_: ask("x"), None, server, service, reply) for _ in range(RUNS)])
+    return delays
 
 
 async def main():
@@ -59,10 +71,17 @@ async def main():
         for provider, way, cut in track(jobs, "Cutting", console=Console(stderr=True), transient=True):
             delays[way.split()[0]][provider] += [await delay_of(cut, *targets[provider]) for _ in range(RUNS)]
         await targets["gemini"][0].client.aio.aclose()
+        resuming = {interface: await resuming_delays(interface, server) for interface in INTERFACES}
     print("| median, worst | " + " | ".join(targets) + " |\n|---|" + "--:|" * len(targets))
     for interface, by_provider in delays.items():
-        cells = (f"{statistics.median(times):.1f}, {max(times):.1f}" for times in by_provider.values())
-        print(f"| {interface} | " + " | ".join(cells) + " |")
+        print(f"| {interface} | {cells(by_provider.values())} |")
+    print("\n| resumed after | " + " | ".join(f"{count} tokens" for count in LENGTHS.values()) + " |\n|---|--:|--:|")
+    for interface, by_length in resuming.items():
+        print(f"| {interface} | {cells(by_length)} |")
+
+
+def cells(columns):
+    return " | ".join(f"{statistics.median(times):.1f}, {max(times):.1f}" for times in columns)
 
 
 if __name__ == "__main__":

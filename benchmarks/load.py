@@ -7,20 +7,19 @@ import time
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-import httpx2
-from langchain_core.output_parsers import StrOutputParser
-
-from antiloop import DetectorService, Ladder
-from antiloop.http import guard_client
-from antiloop.langchain import with_loop_retry
+from antiloop import DetectorService
 from benchmarks.overhead.over_loopback import serving
+from benchmarks.overhead.timing import LENGTHS, prose
 from tests.support.load import end_in_every_way, run_concurrently
 from tests.support.protocols import Reply
-from tests.support.samples import LATE_LOOP, MODELS, PROSE, REST, drain, going_on
+from tests.support.resuming import INTERFACES, asking
+from tests.support.samples import REST, UNIT, going_on
 
 STREAMS = 10_000
-SOCKETS = 1000
+SOCKETS = {LENGTHS["short"]: 1000, LENGTHS["long"]: 100}
+"""For the tokens of each stream, how many streams run at once."""
 ENDINGS = 50_000
 
 
@@ -35,33 +34,22 @@ def concurrent(threads):
     print(f"{threads} x {STREAMS}: {dict(outcomes)}, {len(events)} events, {service.active} active, {seconds:.1f} s")
 
 
-async def resumed(name, build):
+async def resumed(interface, length, streams):
     """Real streams from a server in another process. One in twenty loops, and is resumed."""
-    service = DetectorService()
-    with serving(choose=by_prompt) as url:
-        async with httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None), timeout=None) as client:
-            model = build(url, client, service) | StrOutputParser()
+    service, good = DetectorService(), "".join(prose(length)) + "\n"
+    with serving(choose=partial(by_prompt, good)) as url:
+        async with asking(interface, url, service) as ask:
 
             async def outcome(number):
-                text = "".join(await drain(model.astream("stuck" if number % 20 == 0 else "fine")))
-                return "whole" if text == PROSE else "resumed" if text.startswith(PROSE) and REST in text else "wrong"
+                text = await ask("fine" if number % 20 else "stuck")
+                return "whole" if text == good else "resumed" if text.startswith(good) and REST in text else "wrong"
 
-            outcomes = Counter(await asyncio.gather(*map(outcome, range(SOCKETS))))
-    print(f"{name}, {SOCKETS} at once: {dict(outcomes)}, {service.stats()}")
-
-
-def by_prompt(body):
-    return going_on(body, restart=LATE_LOOP if "stuck" in str(body) else Reply(PROSE))
+            outcomes = Counter(await asyncio.gather(*map(outcome, range(streams))))
+    print(f"{interface}, {streams} of {length} tokens at once: {dict(outcomes)}, {service.stats()}", flush=True)
 
 
-def chat(url, client):
-    return MODELS["chat"](url, http_async_client=client, stream_chunk_timeout=None)
-
-
-RESUMING = {
-    "with_loop_retry": lambda url, client, service: with_loop_retry(chat(url, client), service=service),
-    "guard_client": lambda url, client, service: chat(url, guard_client(client, ladder=Ladder(), service=service)),
-}
+def by_prompt(good, body):
+    return going_on(body, restart=Reply(good + UNIT * 400 * (body["messages"][0]["content"] == "stuck")))
 
 
 async def memory():
@@ -80,6 +68,7 @@ if __name__ == "__main__":
     logging.getLogger("antiloop").setLevel(logging.ERROR)
     concurrent(1)
     concurrent(16)
-    for name, build in RESUMING.items():
-        asyncio.run(resumed(name, build))
+    for interface in INTERFACES:
+        for length, streams in SOCKETS.items():
+            asyncio.run(resumed(interface, length, streams))
     asyncio.run(memory())

@@ -41,12 +41,15 @@ async def main():
         with over_loopback.serving("".join(pieces)) as url:
             await measure(over_loopback.cases(url), count, rounds, args.only, loopback)
             await measure(over_loopback.unstreamed_cases(url), count, rounds, args.only, unstreamed)
+    with over_loopback.serving("".join(prose(LENGTHS["short"]))) as url:
+        plain, guarded = await over_loopback.first_token_seconds(url, args.rounds * 10)
 
     scale = REFERENCE_FLOOR / min(floors)
     print(f"Floor: {min(floors):.0f} ns. The first table is scaled to a floor of {REFERENCE_FLOOR} ns.")
     show("added a chunk", memory, lambda cost: f"{cost.added * scale / 1000:.2f} µs")
     show("added to ChatOpenAI", loopback, lambda cost: f"{cost.added / cost.plain:+.1%} of {cost.plain / 1000:.0f} µs")
     show("CPU of a guarded ainvoke", unstreamed, lambda cost: f"{1 + cost.added / cost.plain:.2f} times")
+    print(f"\nFirst token: {guarded * 1000:.1f} ms under with_loop_retry, and {plain * 1000:.1f} ms unguarded.")
 
 
 if __name__ == "__main__":

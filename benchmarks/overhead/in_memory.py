@@ -39,3 +39,14 @@ def cases(pieces):
         lambda: consume(retry_stream(lambda _: source(pieces))),
         1,
     )
+
+    def resumable(sampling):
+        sampling.messages([])
+        return source(pieces)
+
+    yield (
+        "retry_stream, strings, resuming",
+        lambda: consume(source(pieces)),
+        lambda: consume(retry_stream(resumable)),
+        1,
+    )

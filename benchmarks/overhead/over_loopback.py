@@ -2,6 +2,8 @@
 
 import contextlib
 import multiprocessing
+import statistics
+import time
 
 import httpx2
 from langchain.agents import create_agent
@@ -11,7 +13,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from antiloop import Ladder, guard
 from antiloop.http import guard_client
 from antiloop.langchain import RepetitionCallbackHandler, RepetitionMiddleware, with_loop_retry
-from benchmarks.overhead.in_memory import consume
+from benchmarks.overhead.in_memory import consume, consume_sync
 from tests.support.protocols import Reply
 from tests.support.samples import MODELS
 from tests.support.server import Server
@@ -71,11 +73,30 @@ def cases(url):
     yield "callback", streamed(model), streamed(model, config), 1
     yield "with_loop_retry", streamed(model), streamed(retrying), 1
     yield "with_loop_retry, live", streamed(model), streamed(with_loop_retry(model, live=True)), 1
+    yield (
+        "with_loop_retry, sync",
+        lambda: consume_sync(model.stream("x")),
+        lambda: consume_sync(retrying.stream("x")),
+        1,
+    )
     yield "a middleware that does nothing", agent(), agent(IdleMiddleware()), 1
     yield "middleware", agent(), agent(RepetitionMiddleware()), 1
     plain = streamed(chat(http_async_client=httpx2.AsyncClient()))
     for name, ladder in {"guard_client": None, "guard_client with a ladder": Ladder()}.items():
         yield name, plain, streamed(chat(http_async_client=guard_client(httpx2.AsyncClient(), ladder=ladder))), 1
+
+
+async def first_token_seconds(url, rounds):
+    """The median wait for the first text, unguarded and under `with_loop_retry`."""
+
+    async def wait_of(runnable):
+        started = time.perf_counter()
+        arrivals = [time.perf_counter() async for chunk in runnable.astream("x") if chunk.content]
+        return arrivals[0] - started
+
+    model = MODELS["chat"](url)
+    pairs = [(await wait_of(model), await wait_of(with_loop_retry(model))) for _ in range(rounds)]
+    return [statistics.median(waits) for waits in zip(*pairs, strict=True)]
 
 
 def unstreamed_cases(url):

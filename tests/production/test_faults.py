@@ -14,7 +14,8 @@ from antiloop.http import guard_client
 from antiloop.langchain import with_loop_retry
 from tests.chains.test_cancelling import OUTSIDE
 from tests.support.protocols import Reply
-from tests.support.samples import GOOD, HEALTHY, LOOP, LOOPING, UNIT, drain, stream_of
+from tests.support.resuming import FAULTS, INTERFACES, all_closed, asking, outcome_of
+from tests.support.samples import GOOD, HEALTHY, LOOP, LOOPING, PROSE, UNIT, drain, stream_of
 
 BACKENDS = {"asyncio": ("asyncio", {}), "uvloop": ("asyncio", {"use_uvloop": True}), "trio": ("trio", {})}
 
@@ -200,6 +201,14 @@ async def test_a_retry_that_is_refused_even_without_its_settings_gives_the_serve
     with pytest.raises(openai.BadRequestError):
         await with_loop_retry(chat, service=service).ainvoke("x")
     assert (len(server.requests), len(events)) == (3, 1)
+
+
+@pytest.mark.parametrize("interface", INTERFACES)
+async def test_a_fault_in_a_retry_never_gives_half_an_answer(interface, server):
+    async with asking(interface, server.url, DetectorService()) as ask:
+        for fault, (right, _) in FAULTS.items():
+            assert (fault, await outcome_of(fault, ask, server, PROSE)) == (fault, right)
+            assert await all_closed(server)
 
 
 @pytest.mark.parametrize("fault", ["hangs", "raises"])

@@ -68,7 +68,7 @@ class Resumption:
     """Whether the caller builds its request with `messages`, so that a continuation reaches the server."""
 
 
-class _Settings(BaseModel):
+class _SamplingFields(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     temperature: float | None = Field(default=None, ge=0)
@@ -83,7 +83,7 @@ class _Settings(BaseModel):
     """Text to add to the end of the prompt."""
 
 
-class Step(_Settings):
+class Step(_SamplingFields):
     """One retry of a `Ladder`. What it leaves unset stays as in the attempt before."""
 
     temperature: float | None = Field(default=None, ge=0, le=2)
@@ -91,7 +91,7 @@ class Step(_Settings):
     """Another model: its name, or a LangChain chat model."""
 
 
-class Sampling(_Settings):
+class Sampling(_SamplingFields):
     """The settings of one attempt. `None` leaves a setting to the server."""
 
     model: str | None = None

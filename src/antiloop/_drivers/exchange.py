@@ -39,7 +39,7 @@ class UnfinishedError(Exception):
     """A folded stream ended before the answer did. To the caller that is a dropped connection."""
 
 
-class _Recent(Generic[T]):
+class _BoundedMap(Generic[T]):
     """The latest entries, for any number of threads."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class Folding(Enum):
     """Neither has any, so nothing is lost."""
 
 
-class Memory(_Recent[Folding]):
+class Memory(_BoundedMap[Folding]):
     """By endpoint and model."""
 
     def __init__(self, *, keeps_refusals: bool = True) -> None:
@@ -71,7 +71,7 @@ class Memory(_Recent[Folding]):
         self.keeps_refusals = keeps_refusals
 
 
-_stored_as = _Recent[object]()
+_stored_as = _BoundedMap[object]()
 """For an endpoint and the id under which a recovered response was streamed, the id under which it has been stored."""
 
 

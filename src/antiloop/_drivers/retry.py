@@ -16,7 +16,8 @@ from antiloop._core.retries import Retries
 from antiloop._core.sampling import Sampling
 from antiloop._core.scope import MAX_CALLS, Origin, Scope, current_scope, open_scopes, service_of
 from antiloop._core.service import DetectorService, await_listeners, wait_for_listeners
-from antiloop._drivers.guard import Checker, Guard, ReadChunk, SyncGuard
+from antiloop._drivers.checker import Checker, ReadChunk
+from antiloop._drivers.guard import Guard, SyncGuard
 from antiloop._errors import check_type, logger
 from antiloop._formats.base import fields
 

@@ -120,7 +120,7 @@ async def _ask(client: "httpx2.AsyncClient", body: dict[str, Any]) -> AsyncItera
 
 
 async def _show(console: Console, client: "httpx2.AsyncClient", body: dict[str, Any]) -> int:
-    service, answer = DetectorService(), _Answer(console)
+    service, answer = DetectorService(), _Printer(console)
     events = service.events()
 
     async def note_cuts() -> None:
@@ -149,7 +149,7 @@ async def _show(console: Console, client: "httpx2.AsyncClient", body: dict[str, 
     return status
 
 
-class _Answer:
+class _Printer:
     """Prints the model's text and nothing within it. A terminal also gets a margin, where each cut is marked."""
 
     def __init__(self, console: Console) -> None:

@@ -95,12 +95,12 @@ def as_text(value: object) -> str:
     if isinstance(value, str):
         return value
     try:
-        return json.dumps(value, sort_keys=True, ensure_ascii=False, default=_plain)
+        return json.dumps(value, sort_keys=True, ensure_ascii=False, default=_for_json)
     except (TypeError, ValueError):  # The keys cannot be sorted or held by JSON, or the value contains itself.
         return repr(value)
 
 
-def _plain(value: object) -> object:
+def _for_json(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Set):

@@ -63,7 +63,7 @@ def _latest_loop(history: History, policy: Policy, asked: AskedAmounts) -> Loop 
                 detected_at=len(history),
                 period=pattern.period,
                 repeats=pattern.repeats,
-                sample=_describe(pattern.steps[:_STEPS_IN_A_SAMPLE]),
+                sample=_sample_of(pattern.steps[:_STEPS_IN_A_SAMPLE]),
                 reason=pattern.reason,
             )
     return None
@@ -105,7 +105,7 @@ def _counts(pattern: Pattern, history: History, enough: int) -> Counter[tuple[st
     return counts
 
 
-def _describe(steps: Sequence[Observation]) -> str:
+def _sample_of(steps: Sequence[Observation]) -> str:
     """One line for each step, sharing the width of a sample."""
     width = SAMPLE_LIMIT // len(steps) - len(" -> \n")
     lines = []

@@ -217,18 +217,18 @@ def _replace(part: Any, replace: Replace) -> Any:
         items = [_replace(item, replace) for item in part]
         return part if all(new is old for new, old in zip(items, part, strict=True)) else type(part)(items)
     if type(part) is dict:
-        changed = _changes(part, replace)
+        changed = _replaced_parts(part, replace)
         return {**part, **changed} if changed else part
     if not isinstance(part, Runnable) or not isinstance(part, BaseModel) or isinstance(part, BaseTool):
         return part
-    if not (changed := _changes({name: getattr(part, name) for name in type(part).model_fields}, replace)):
+    if not (changed := _replaced_parts({name: getattr(part, name) for name in type(part).model_fields}, replace)):
         return part
     if isinstance(part, RunnableRetry):
         changed["retry_exception_types"] = (_all_but_loops(part.retry_exception_types),)
     return part.model_copy(update=changed)
 
 
-def _changes(parts: dict[str, Any], replace: Replace) -> dict[str, Any]:
+def _replaced_parts(parts: dict[str, Any], replace: Replace) -> dict[str, Any]:
     return {name: new for name, old in parts.items() if (new := _replace(old, replace)) is not old}
 
 

@@ -88,11 +88,11 @@ def resample(model: BaseChatModel, kwargs: Kwargs, target: Sampling) -> tuple[Ba
         for name in ("model_kwargs", *GROUPS):
             group = added.get(name) or update.get(name) or _group(name, model, kwargs) or {}
             if held := {alias: value for alias in aliases if alias in group}:
-                _place(name, {**group, **held}, model, kwargs, update, added)
+                _put_group(name, {**group, **held}, model, kwargs, update, added)
 
     if current.provider == "openai-compatible" and target.repeat_penalty != current.repeat_penalty:
         body = added.get("extra_body") or update.get("extra_body") or _group("extra_body", model, kwargs) or {}
-        _place("extra_body", {**body, **target.kwargs()["extra_body"]}, model, kwargs, update, added)
+        _put_group("extra_body", {**body, **target.kwargs()["extra_body"]}, model, kwargs, update, added)
     copy: Any = model.model_copy(update=update) if update else model
     if update:
         internals.forget_cache_key(copy)
@@ -103,7 +103,7 @@ def resample(model: BaseChatModel, kwargs: Kwargs, target: Sampling) -> tuple[Ba
     return copy, added
 
 
-def _place(
+def _put_group(
     name: str, group: Kwargs, model: BaseChatModel, kwargs: Kwargs, update: dict[str, Any], added: dict[str, Any]
 ) -> None:
     own_field = name in type(model).model_fields and not any(

@@ -60,7 +60,7 @@ def current_run() -> "Run | None":
     return run if run and not run.has_response else None
 
 
-def _note_generator(generator: Any) -> None:
+def _note_model_generator(generator: Any) -> None:
     if generator.__name__.startswith("_astream"):
         run_id = internals.run_on_stack()
         if run_id in _runs or _streaming_run.get():
@@ -69,7 +69,7 @@ def _note_generator(generator: Any) -> None:
             run.generators.append(generator)
 
 
-generator_observers.append(_note_generator)
+generator_observers.append(_note_model_generator)
 
 
 def _check_before_caching(generations: Sequence[Any]) -> None:

@@ -1,0 +1,246 @@
+"""What a guard does with each item of its stream, sync or async.
+
+An item may hold chunks of several model calls. Each chunk goes to a `Call` for its model call, unless that call is
+already being judged at its source.
+"""
+
+import sys
+from collections import deque
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterable,
+    Mapping,
+)
+from contextlib import suppress
+from functools import partial
+from typing import Any, get_args
+
+from antiloop import _formats as formats
+from antiloop._core.call import Call, Sink
+from antiloop._core.channel import Channel
+from antiloop._core.events import RepetitionDetected, RepetitionError
+from antiloop._core.scope import MAX_CALLS, Labels, Origin, Scope, current_scope, open_scopes
+from antiloop._detection.policy import ChannelName
+from antiloop._drivers import internals
+from antiloop._drivers.transport import join_guard
+from antiloop._errors import causes, check_choice, logger
+from antiloop._formats.base import MALFORMED, Api, Request
+from antiloop._formats.framing import parse
+
+ReadChunk = Callable[[Any], str | Mapping[ChannelName, str | None] | None]
+
+_SILENT_CHUNKS = 100
+_MAX_RESPONSES = 64
+_CHANNEL_NAMES = get_args(ChannelName)
+
+
+class Checker:
+    """The state of one guarded stream."""
+
+    def __init__(self, scope: Scope, read: ReadChunk | None = None) -> None:
+        if read is not None and not callable(read):
+            raise TypeError(f"read must be a function of one chunk, not {type(read).__name__}")
+        self.scope = scope
+        self.stream: object = None
+        self._responses: deque[Any] = deque(maxlen=_MAX_RESPONSES)
+        self.read: Callable[[Any, Sink], bool] = partial(_read_with, read) if read else formats.read
+        self._knows_format = read is None
+        self._calls: dict[Hashable, Call] = {}
+        self._item: Any = None
+        self._kind: Any = None
+        self._latest: Call | None = None
+        self._text: Channel | None = None
+        """Where the items go, if they are strings."""
+        self._is_message = False
+        self._message_id: str | None = None
+        self._has_read = self._has_warned = self._has_had_text = False
+        self._chunks_without_text = 0
+
+    def start(self, stream: object) -> None:
+        scope, self.stream = self.scope, stream
+        scope.parent, scope.calls = scope.parent or current_scope.get(), deque(maxlen=MAX_CALLS)
+        self.origin = Origin(open_scopes(scope))
+        self.origin.services[0]._open(self)
+        if response := internals.response_of_stream(stream):
+            self._responses.append(response)
+            join_guard(response, scope)
+        if "langchain_core.language_models.chat_models" in sys.modules:
+            from antiloop._drivers.langchain import callback  # noqa: F401  It attaches itself to calls under a guard.
+
+    @property
+    def responses(self) -> list[Any]:
+        """The HTTP responses that the stream itself reads."""
+        return [*self._responses, *internals.responses_under(self.stream)]
+
+    def own(self, response: Any) -> None:
+        if not any(response is known for known in self._responses):
+            self._responses.append(response)
+
+    def request(self) -> tuple[Api, Request] | None:
+        """The stream's latest request, if it can be seen."""
+        for response in reversed(self.responses):
+            with suppress(RuntimeError, *MALFORMED):
+                api, body = formats.api_at(response.request.url.path), parse(response.request.content)
+                if api and api.is_generation(body):
+                    return api, Request(str(response.request.url), body)
+        return None
+
+    def _prompt(self) -> str:
+        found = self.request()
+        if found is None and len(calls := list(self.scope.calls or ())) == 1:
+            return calls[0].prompt()  # The stream's one model call is read in a task of its own.
+        return found[0].prompt(found[1].body) if found else ""
+
+    def _labels(self) -> Labels:
+        found = self.request()
+        return {**formats.labels_of(self._item), **({"sampling": found[0].sampling(found[1])} if found else {})}
+
+    def new_call(self, key: Hashable = None) -> Call:
+        self._has_had_text = True
+        call = self._calls[key] = Call(self.origin, self._prompt, self._labels, is_source=False)
+        if len(self._calls) > MAX_CALLS:
+            del self._calls[next(iter(self._calls))]
+        return call
+
+    def check(self, item: Any) -> list[Any] | None:
+        """Raises if the stream is to be cut. Returns what to pass on instead of the item, if that is not the item."""
+        self._item = item
+        # Nearly every item is one more chunk of the call before it, and need not be taken apart again.
+        if type(item) is not self._kind or (self._is_message and (item.id != self._message_id or item.chunk_position)):
+            self._check_pieces(item)
+        elif call := self._latest:
+            if self._text and item:
+                call.append(self._text, item)
+            elif not self.read(item, call):
+                self._unreadable(item)
+            if call.found:
+                self.judge(call)
+        return None
+
+    def _check_pieces(self, item: Any) -> None:
+        self._kind = None
+        if type(item) is RepetitionDetected:
+            self._calls.clear()  # What came so far has been discarded, and another attempt follows.
+            return
+        try:
+            pieces = formats.pieces(item, self._calls) if self._knows_format else [(None, item, False)]
+            pieces = None if pieces is None else list(pieces)
+        except MALFORMED:
+            pieces = None
+        if pieces is None:
+            self._unreadable(item)
+        for key, chunk, is_last in pieces or ():
+            call = None if key in self.scope.judged_runs else self._check_piece(key, chunk, is_last)
+            if chunk is item and not is_last and (call is None or call.deltas):
+                self._expect_more(item, call)
+        self._has_read |= pieces is not None
+
+    def _check_piece(self, key: Hashable, chunk: Any, is_last: bool) -> Call:
+        call = self._calls.get(key) or self.new_call(key)
+        if not self.read(chunk, call):
+            self._unreadable(self._item)
+        elif not call.channels:
+            self._note_silence(call)
+        if is_last:
+            self._calls.pop(key).finish()
+        if call.found:
+            self.judge(call)
+        if is_last:
+            call.close()
+        return call
+
+    def _expect_more(self, item: Any, call: Call | None) -> None:
+        """`call` is None if the item's call is judged at its source."""
+        self._is_message = self._knows_format and hasattr(item, "additional_kwargs")
+        # The type of a dict says nothing of what it holds, and only a model's own chunks say which is their last.
+        if hasattr(item, "chunk_position") if self._is_message else not (self._knows_format and isinstance(item, dict)):
+            self._kind, self._latest, self._message_id = type(item), call, item.id if self._is_message else None
+            self._text = (
+                call.channels.get((0, "text")) if call and self._knows_format and isinstance(item, str) else None
+            )
+
+    def judge(self, call: Call) -> None:
+        if error := call.judge():
+            raise error
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned and not self.scope.has_judged_at_source:
+            self._has_warned = True
+            logger.warning(message)
+
+    def _note_silence(self, call: Call) -> None:
+        self._chunks_without_text += not call.tools and hasattr(self._item, "additional_kwargs")
+        if self._chunks_without_text == _SILENT_CHUNKS and not self.scope.calls:
+            self._warn(
+                "A model sends only empty chunks. If it is reasoning, its LangChain class drops that text, so a loop "
+                "in it cannot be seen from here. To watch it, give the model a guarded HTTP client, as in "
+                "ChatOpenAI(http_async_client=antiloop.http.guard_client(httpx2.AsyncClient()))."
+            )
+
+    def _unreadable(self, item: Any) -> None:
+        problem = f"antiloop cannot find the text in a chunk of type {type(item).__name__}"
+        if self._has_read or self.scope.on_loop == "observe" or self.scope.has_judged_at_source:
+            self._warn(f"{problem}, so such chunks go unchecked. Pass read=<function> to guard() to read them.")
+        else:
+            # Failing on the first chunk shows the mistake in development. Later on it would cut healthy work.
+            raise TypeError(
+                f"{problem}. Pass read=<function> to guard(), stream a graph with stream_mode='messages', "
+                "or attach RepetitionCallbackHandler, which sees the model's own tokens."
+            )
+
+    def finish(self) -> Iterable[Any]:
+        """The stream has ended by itself. Returns the last items to pass on."""
+        # Only an SDK's chunks always say that the answer is over, so only there does silence mean something.
+        tells_ending = not isinstance(self._item, str) and self._knows_format and formats.is_editable(self._item)
+        if self._item is not None and not self._has_had_text:
+            self._warn(
+                "A guarded stream had no model tokens, so nothing was checked. For a graph, add 'messages' to "
+                "stream_mode; for a chain that parses its output, use RepetitionCallbackHandler."
+            )
+        for call in list(self._calls.values()):
+            call.break_off() if tells_ending else call.finish()
+            self.judge(call)
+        return ()
+
+    def as_loop(self, error: BaseException) -> BaseException:
+        """The loop behind an error: one cut under an SDK that has dressed it as its own, or one that a server cut."""
+        if not isinstance(error, Exception):
+            return error
+        if cut := next((cause for cause in causes(error) if isinstance(cause, RepetitionError)), None):
+            return cut if cut is error or cut.event is self.scope.event else error
+        call = next(reversed(self._calls.values()), None) or self.new_call()
+        call.fail(str(error))
+        try:
+            self.judge(call)
+        except RepetitionError as cut:
+            return cut
+        return error
+
+    def conclude(self, error: BaseException) -> None:
+        """Raise what ended the stream, unless it is a loop and the guard is to stop quietly."""
+        if isinstance(error, RepetitionError):
+            self.scope.event = error.event
+            if self.scope.on_loop == "stop":
+                return
+        raise error
+
+    def close(self) -> None:
+        for call in self._calls.values():
+            call.close()
+        self.origin.services[0]._close(self)
+        self.scope.close()
+        self._calls, self._item, self.stream = {}, None, None
+        self._latest = self._text = None
+        self._responses.clear()
+
+
+def _read_with(read: ReadChunk, chunk: Any, sink: Sink) -> bool:
+    found = read(chunk)
+    if not isinstance(found, str | Mapping | None):
+        raise TypeError(f"read must return a str, a dict of channels or None, not {type(found).__name__}")
+    channels: Mapping[ChannelName, str | None] = {"text": found} if isinstance(found, str | None) else found
+    for channel, text in channels.items():
+        check_choice("A channel returned by read", channel, *_CHANNEL_NAMES)
+        sink.add(channel, text or "")
+    return True
