@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from importlib.metadata import version
 
-from antiloop._core.events import RepetitionDetected
+from antiloop._core.events import RepetitionDetected, unit_of
 from antiloop._core.service import DetectorService, Total
 from antiloop._errors import needs_extra
 
@@ -57,7 +57,7 @@ def instrument(
     def on_event(event: RepetitionDetected) -> None:
         dimensions = _dimensions(event)
         loops.add(1, dimensions)
-        if event.channel != "steps":
+        if unit_of(event.kind, event.channel) == "character":
             characters.record(event.detected_at, dimensions)
         attributes = dimensions | _details(event, include_sample)
         if (span := trace.get_current_span()).is_recording():

@@ -3,11 +3,13 @@
 import asyncio
 from dataclasses import replace
 
+import langgraph.types
 import pytest
 from langchain.agents import create_agent
 from langchain_core.callbacks import UsageMetadataCallbackHandler
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.output_parsers import StrOutputParser
+from langgraph.graph import START, MessagesState, StateGraph
 
 from antiloop import Ladder, RepetitionError, Step
 from antiloop._drivers import replies
@@ -243,6 +245,28 @@ async def test_a_long_hold_does_not_trip_the_callers_timeout(provider, server, m
     server.script(Reply(args=f'{{"query": "{PROSE[:-1]}"}}', delay=0.015))
     message = await from_astream(with_loop_retry(model).bind_tools([lookup]))
     assert message.tool_calls[0]["args"] == {"query": PROSE[:-1]}
+
+
+@pytest.mark.parametrize("provider", ["anthropic", "responses"])
+async def test_a_long_hold_does_not_trip_a_graphs_idle_timeout(model, server):
+    timeouts = getattr(langgraph.types, "TimeoutPolicy", None) or pytest.skip("this LangGraph has no such timeout")
+    guarded = with_loop_retry(model).bind_tools([lookup])
+    await guarded.ainvoke("x")  # The first call loads the SDK, which may take longer than the timeout.
+    server.script(Reply(args=f'{{"query": "{PROSE[:-1]}"}}', delay=0.015))
+
+    async def node(state):
+        return {"messages": await guarded.ainvoke(state["messages"])}
+
+    graph = StateGraph(MessagesState).add_node(node, timeout=timeouts(idle_timeout=0.9)).add_edge(START, "node")
+    *_, (_, state) = await drain(graph.compile().astream(CHAT, stream_mode=["messages", "values"]))
+    assert state["messages"][-1].tool_calls[0]["args"] == {"query": PROSE[:-1]}
+
+
+async def test_the_cut_attempt_is_counted_when_the_sdk_repeats_the_request(server):
+    server.script(LATE_LOOP, Reply(status=500), HEALTHY)
+    answer = await with_loop_retry(MODELS["chat"](server.url, max_retries=1)).ainvoke("x")
+    cut_tokens = answer.response_metadata["antiloop"]["cut_usage"]["output_tokens"]
+    assert (answer.text, answer.usage_metadata["output_tokens"]) == (GOOD, USAGE_OUT + cut_tokens)
 
 
 async def test_after_a_loop_in_reasoning_llama_cpp_is_made_to_answer(chat, server):

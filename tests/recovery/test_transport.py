@@ -28,6 +28,7 @@ from tests.support.samples import (
     HEALTHY,
     LATE_LOOP,
     LOOP,
+    LOOPING_ARGS,
     PROSE,
     REST,
     THINKING_LOOP,
@@ -313,3 +314,24 @@ def test_a_failed_join_is_tried_again_with_another_seed(server):
     with sdk(openai.OpenAI, server, ladder=Ladder()) as client, pytest.raises(RepetitionError):
         list(client.chat.completions.create(model="m", messages=MESSAGES, stream=True, seed=7, temperature=0))
     assert [body["seed"] for body in server.bodies] == [7, 7, 8, 9]
+
+
+def text_and_then_a_looping_call(server):
+    server.script(Reply("I will look.", args=LOOPING_ARGS), Reply("One moment.", args='{"query": "tides"}'))
+
+
+def test_a_preamble_that_is_left_out_is_not_in_the_final_response(server):
+    text_and_then_a_looping_call(server)
+    with sdk(openai.OpenAI, server, ladder=Ladder()) as client, client.responses.stream(model="m", input="x") as stream:
+        shown = "".join(event.delta for event in stream if event.type == "response.output_text.delta")
+        final = stream.get_final_response()
+    assert shown == final.output_text == "I will look."
+    assert [item.type for item in final.output] == ["message", "function_call"]
+
+
+def test_a_preamble_that_is_left_out_leaves_no_empty_block(server):
+    text_and_then_a_looping_call(server)
+    client = guard_client(anthropic.Anthropic(base_url=server.url, api_key="none"), ladder=Ladder())
+    with client, client.messages.stream(model="m", messages=MESSAGES, max_tokens=3000) as stream:
+        text, call = stream.get_final_message().content
+    assert (text.text, call.input) == ("I will look.", {"query": "tides"})

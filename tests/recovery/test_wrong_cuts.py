@@ -9,7 +9,7 @@ from antiloop import DetectorService, Ladder, Policy, RepetitionError, Sampling,
 from antiloop.langchain import with_loop_retry
 from antiloop.testing import ReplayChatModel
 from tests.support.protocols import Reply
-from tests.support.samples import ATTEMPTS, GOOD, LOOP, PROSE, drain, quoted_in, temperature_of, turns_of
+from tests.support.samples import ATTEMPTS, GOOD, LOOP, MODELS, PROSE, drain, quoted_in, temperature_of, turns_of
 
 CHORUS = "Row, row, row the boat, gently down the stream.\n"
 SONG = f"Here is the song.\n{CHORUS * 30}That is all of it."
@@ -85,3 +85,15 @@ def test_a_limit_on_length_is_never_taken_as_a_wrong_cut():
 def test_no_default_step_asks_for_less_or_has_a_growing_penalty():
     assert {(step.instruction, step.frequency_penalty, step.max_tokens) for step in Ladder().steps} == {(None,) * 3}
     assert Ladder().steps[0].model_dump(exclude_defaults=True).keys() == {"temperature"}
+
+
+@pytest.mark.parametrize("header", ["llama.cpp", None], ids=["prefix", "instruction"])
+@pytest.mark.parametrize(
+    "start", [CHORUS * 30, "桟橋に係留してはいけません。" * 70, "0," * 1900, f"{CHORUS}{PROSE}{CHORUS * 30}"], ids=len
+)
+@pytest.mark.parametrize("temperature", [0, None])
+def test_an_answer_that_goes_on_as_it_began_loses_no_copy(start, temperature, header, server):
+    server.choose = singing(f"{start}End.", server=header)
+    model = with_loop_retry(MODELS["chat"](server.url, temperature=temperature))
+    assert "".join(chunk.text for chunk in model.stream("x")) == f"{start}End."
+    assert len(server.requests) > 1

@@ -65,7 +65,11 @@ FAULTS = {
         "resumed",
         lambda body, number: Reply(status=400) if temperature_of(body) else going_on(body),
     ),
-    "The retry gets HTTP 503": ("error", lambda body, number: Reply(status=503)),
+    "The retry meets a rate limit once": (
+        "resumed",
+        lambda body, number: Reply(status=429) if number == 1 else going_on(body),
+    ),
+    "The retry always gets HTTP 503": ("error", lambda body, number: Reply(status=503)),
     "The retry's connection drops": ("error", lambda body, number: replace(going_on(body), drop_after=12)),
     "The retry stalls and the caller gives up": ("error", lambda body, number: replace(going_on(body), stall_after=12)),
 }

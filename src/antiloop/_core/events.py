@@ -127,13 +127,18 @@ def _plain(value: Any, depth: int) -> JsonValue:
     return _encodable(str(value)) if is_text else f"<{type(value).__name__}>"
 
 
+def unit_of(kind: str, channel: str) -> str:
+    """What a loop's positions count."""
+    return "step" if channel == "steps" else "call" if kind == "duplicate_calls" else "character"
+
+
 def summary(event: RepetitionDetected) -> str:
     """One line for logs and errors. Names are escaped, and the tool's is left out because the model wrote it."""
     names = {"model": event.model, "agent": event.agent, "node": event.node, "thread": event.thread_id}
     who = "".join(f" {label}={name!r}" for label, name in names.items() if name)
-    unit = "steps" if event.channel == "steps" else "characters"
+    unit = unit_of(event.kind, event.channel)
     return (
-        f"{event.kind} in {event.channel} after {event.detected_at} {unit}"
+        f"{event.kind} in {event.channel} after {event.detected_at} {unit}s"
         f" (period={event.period} repeats={event.repeats} attempt={event.attempt}{who})"
     )
 

@@ -10,12 +10,26 @@ _NEW_START = 40
 """A reply that begins with this much of the kept text, and then departs from it, is a new answer."""
 
 
+def _shared_start(first: str, second: str) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def _alike(kept: str, expected: str) -> int:
+    """For how long the two agree. An answer that has repeated from its first character goes on as it began."""
+    length = _shared_start(kept, expected)
+    return len(kept) if length == len(expected) >= _NEW_START else length
+
+
 class Join:
     """Takes the start of a new attempt's text, and gives the part that follows the kept text."""
 
-    def __init__(self, kept: str) -> None:
+    def __init__(self, kept: str, expected: str = "") -> None:
+        """`expected` is how a reply would begin that went on as the cut attempt did."""
         self.failed = False
         self._kept = kept.strip()
+        self._alike = _alike(self._kept, expected)
+        """So much of the kept text at the start of a reply does not show that the model has started again."""
         self._trailing_space = kept[len(kept.rstrip()) :]
         self._reply = ""
 
@@ -26,27 +40,30 @@ class Join:
         # The whitespace after the kept text has been shown already, and the model writes it again.
         if rest is None or (not is_last and rest != self._trailing_space and self._trailing_space.startswith(rest)):
             return None
-        shared = next((i for i, (a, b) in enumerate(zip(rest, self._trailing_space, strict=False)) if a != b), None)
-        return rest[min(len(rest), len(self._trailing_space)) if shared is None else shared :]
+        return rest[_shared_start(rest, self._trailing_space) :]
 
     def at_tool_call(self) -> str | None:
         return self.feed("", is_last=True)
 
+    def _repeats_all(self, reply: str) -> bool:
+        return self._alike < len(self._kept) and reply.startswith(self._kept)
+
     def _find(self, reply: str, is_last: bool) -> str | None:
         """After a prefix. Some servers repeat it first."""
-        if reply.startswith(self._kept):
+        if self._repeats_all(reply):
             return reply[len(self._kept) :]
         if self._kept.startswith(reply) and not is_last:
             return None
-        self.failed = len(reply) >= _NEW_START and self._kept.startswith(reply[:_NEW_START])
+        telling = self._alike + _NEW_START
+        self.failed = len(reply) >= telling and self._kept.startswith(reply[:telling])
         return None if self.failed else reply
 
 
 class AskedJoin(Join):
     """After an instruction, the reply must quote the last words and add to them, or repeat all of the kept text."""
 
-    def __init__(self, kept: str, last_words: str | None) -> None:
-        super().__init__(kept)
+    def __init__(self, kept: str, last_words: str | None, expected: str = "") -> None:
+        super().__init__(kept, expected)
         words = list(map(re.escape, (last_words or "").split()))
         quotes = [r"\s*".join(words[first:]) for first in range(len(words))]
         shorter = (quote for first, quote in enumerate(quotes) if len("".join(words[first:])) >= MIN_OVERLAP)
@@ -57,7 +74,7 @@ class AskedJoin(Join):
 
     def _find(self, reply: str, is_last: bool) -> str | None:
         reply = reply.lstrip()
-        if reply.startswith(self._kept):
+        if self._repeats_all(reply):
             end = len(self._kept)
         elif self._kept.startswith(reply) and not is_last:
             return None

@@ -119,6 +119,8 @@ class Prefill:
     """Flags on the message."""
     takes_reasoning: bool = False
     """Whether the message may hold reasoning, which the server then closes so that the model must answer."""
+    is_echoed: bool = False
+    """Whether the server is known to repeat the prefix before it goes on."""
 
 
 PLAIN_PREFILL = Prefill()
@@ -130,7 +132,7 @@ _PREFILLS = {
     "sglang": FLAGGED_PREFILL,
     "ollama": PLAIN_PREFILL,
     "groq": PLAIN_PREFILL,
-    "mistral": Prefill(message={"prefix": True}),
+    "mistral": Prefill(message={"prefix": True}, is_echoed=True),
     "deepseek-beta": Prefill(message={"prefix": True}),
     "kimi": Prefill(message={"partial": True}),
 }

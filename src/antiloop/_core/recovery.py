@@ -83,6 +83,8 @@ class Recovery(Generic[Item]):
         self._holding: Holding = holding if live else "everything"
         self._resumable = resumable and retries.ladder.resume != "never"
         self._kept: dict[ChannelName, str] = {"text": "", "reasoning": ""}
+        self._dropped = ""
+        """What the cut attempt wrote after the kept text."""
         self._clean = 0
         self._join: Join | None = None
         self._failed_joins = 0
@@ -119,9 +121,11 @@ class Recovery(Generic[Item]):
             return RestartedJoin(text)
         if (continuation := self.continuation) is None:
             return AskedJoin(text, None)
-        return (
-            Join(continuation.text) if continuation.prefill else AskedJoin(continuation.text, continuation.last_words)
-        )
+        # The kept text is sent without the whitespace that it ends in.
+        following = text[len(text.rstrip()) :] + self._dropped
+        if continuation.prefill:
+            return Join(continuation.text, "" if continuation.prefill.is_echoed else following)
+        return AskedJoin(continuation.text, continuation.last_words, continuation.last_words + following)
 
     @property
     def has_bad_join(self) -> bool:
@@ -308,7 +312,7 @@ class Recovery(Generic[Item]):
                 items.append(self._edit(part.item, looped, texts[looped][part.start : keep[looped]], alone=True))
             else:
                 keep[looped] = self._shown[looped]
-        text = texts.get("text", "")[: keep["text"]]
+        text, self._dropped = texts.get("text", "")[: keep["text"]], texts.get("text", "")[keep["text"] :]
         reasoning = self._kept["reasoning"] + texts.get("reasoning", "")[: keep["reasoning"]]
         starts_afresh = not self._live and not text and not keep["reasoning"]
         self._kept = {"text": text, "reasoning": "" if starts_afresh else reasoning}

@@ -11,6 +11,7 @@ It then closes the response and asks `advance` whether to send again. A response
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
@@ -31,6 +32,10 @@ T = TypeVar("T")
 STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 
 _REFUSES_STREAM = (*REFUSALS, 403, 404, 405, 406, 415, 501)
+_BUSY = (429, 503, 529)
+_BUSY_DELAYS = (0.5, 1.0)
+"""Seconds before each further try, if the server does not say."""
+_LONGEST_DELAY = 10.0
 _REMEMBERED = 10_000
 _ABOUT_THE_PREFIX = ("prefill", "prefix", "assistant", "continue_final", "last message", "generation_prompt")
 
@@ -104,6 +109,8 @@ class Exchange:
         self.is_live = False
         """Whether the caller has been given the head of a stream."""
         self.is_folding = False
+        self.delay = 0.0
+        """Seconds to wait before sending `request`."""
         self.first: Json | None = None
         """The first document of the latest answer."""
         body = parse(content)
@@ -118,6 +125,8 @@ class Exchange:
         self._may_fold = may_fold and not self._is_streamed and self._folding in (None, Folding.HAS_NO_USAGE)
         self._was_fold_refused = False
         self._first_id: object = None
+        self._busy_delays = iter(_BUSY_DELAYS)
+        self._headers: Mapping[str, str] = {}
         self._output = CallerResponse(api, is_stream=self._is_streamed, is_shown=self._is_streamed and is_shown)
         self._recovery: Recovery[Frame] | None = None
         self._call: Call | None = None
@@ -143,6 +152,7 @@ class Exchange:
         if origin.retrying and (ladder := origin.retrying.ladder):
             base = self._base
             origin.retries = origin.retries or Retries(ladder, lambda _: api.sampling(base), origin.services[0])
+            origin.retries.counted = 0  # This may be an SDK's own second try, whose response starts afresh.
             self._recovery = Recovery(
                 origin.retries,
                 lambda item, *args, **kwargs: (b"", api.edit(item[1], *args, **kwargs)),
@@ -180,6 +190,7 @@ class Exchange:
         kind, header = headers.get("content-type", "").lower(), headers.get("server", "")
         is_stream = status == 200 and kind.startswith(STREAM_TYPES)
         self.close()
+        self._headers, self.delay = headers, 0.0
         self._call = self._new_call(is_stream or (status == 200 and self._is_generation))
         common = (self.api, self._call, status, decompress, lambda first: self._meet(first, header))
         is_open_ended = self._is_streamed and status == 200 and not self.is_live and "content-length" not in headers
@@ -224,7 +235,7 @@ class Exchange:
         elif recovery and reply.is_cut:
             if not recovery.try_another_join():
                 raise recovery.retries.give_up()
-        elif not self._takes_back_a_change(reply):
+        elif not (self._waits_for_server(reply) or self._takes_back_a_change(reply)):
             if recovery and self.is_live and isinstance(reply, WholeReply):
                 error = recovery.retries.give_up()
                 error.add_note(f"The server answered the retry with HTTP {reply.status} and no stream.")
@@ -237,6 +248,17 @@ class Exchange:
             recovery.retries.counted = len(cut)
         self._prepare()
         return True
+
+    def _waits_for_server(self, reply: Reply) -> bool:
+        """The SDK cannot repeat a retry that it knows nothing of, and the kept text would be lost with it."""
+        retries = self._recovery.retries if self._recovery else None
+        if reply.status not in _BUSY or not (retries and retries.counted) or not (delay := next(self._busy_delays, 0)):
+            return False
+        for name, unit in (("retry-after", 1), ("retry-after-ms", 0.001)):
+            with suppress(KeyError, ValueError):
+                delay = float(self._headers[name]) * unit
+        self.delay = delay
+        return 0 <= delay <= _LONGEST_DELAY and retries.repeat()
 
     def _takes_back_a_change(self, reply: Reply) -> bool:
         """A request must not fail because of what was added to it."""

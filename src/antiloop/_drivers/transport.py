@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, Protocol, Self
 from weakref import WeakKeyDictionary
 
+import anyio
 from langchain_core.exceptions import ModelError
 
 from antiloop._core.events import RepetitionError
@@ -151,8 +152,8 @@ class Relay:
     def __init__(self, exchange: Exchange, request: Any, inner: Any, owner: Owner | None, response: Any = None) -> None:
         self.exchange = exchange
         self.is_open = True
-        self.interrupt: Callable[[], None] | None = None
-        """Called between reads, and raises if the reader is to stop."""
+        self.between_reads: list[Callable[[], None]] = []
+        """Each is called after every read, and may raise to stop the reader."""
         self._request, self._inner, self._owner, self._response = request, inner, owner, response
         self._library = library_of(request)
         self._thread = threading.get_ident()
@@ -250,8 +251,8 @@ class SyncRelay(Relay):
                             break
                         if sent:
                             yield sent
-                        if self.interrupt:
-                            self.interrupt()
+                        for call in self.between_reads:
+                            call()
                     else:
                         sent = reply.end()
                 except Exception:
@@ -266,6 +267,7 @@ class SyncRelay(Relay):
                 if not self._advance(reply):
                     break
                 response = None
+                time.sleep(self.exchange.delay)
             whole = None if self.exchange.is_live else self._whole(reply)
         finally:
             self._release()
@@ -279,7 +281,7 @@ class SyncRelay(Relay):
         def interrupt() -> None:
             raise abandonment(thread)
 
-        self.interrupt = interrupt
+        self.between_reads = [interrupt]
         if not self.chunks.gi_running and thread == self._thread:
             close_sync(self._response)
 
@@ -306,8 +308,8 @@ class AsyncRelay(Relay):
                             break
                         if sent:
                             yield sent
-                        if self.interrupt:
-                            self.interrupt()
+                        for call in self.between_reads:
+                            call()
                     else:
                         sent = reply.end()
                         await response.aclose()
@@ -325,6 +327,7 @@ class AsyncRelay(Relay):
                 if not self._advance(reply):
                     break
                 response = None
+                await anyio.sleep(self.exchange.delay)
             whole = None if self.exchange.is_live else self._whole(reply)
         finally:
             self._release()

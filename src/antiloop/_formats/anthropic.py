@@ -70,10 +70,12 @@ class _Splice(base.Splice):
         self._indexes: dict[int, int | None] = {}
         """Where each of this attempt's blocks goes. None drops it."""
         self._input_tokens = 0
+        self._unopened: Json | None = None
+        """The start of a text block that has had no text yet. The API refuses a history with an empty one."""
 
     def resume(self, cut_usage: Usage, note: Json) -> None:
         super().resume(cut_usage, note)
-        self._indexes = {}
+        self._indexes, self._unopened = {}, None
 
     def sent(self, document: Json) -> None:
         kind = document.get("type")
@@ -90,8 +92,13 @@ class _Splice(base.Splice):
             self._input_tokens = (document["message"].get("usage") or {}).get("input_tokens") or 0
             yield from () if self._has_started else [document]
         elif kind == "content_block_start":
-            yield from self._start_block(document)
+            is_empty = document["content_block"]["type"] == "text" and not document["content_block"].get("text")
+            self._unopened = document if is_empty and self._open != "text" else None
+            yield from () if self._unopened else self._start_block(document)
         elif "index" in document:
+            if self._unopened and any(map(document.get("delta", {}).get, ("text", "citation"))):
+                yield from self._start_block(self._unopened)
+                self._unopened = None
             if (index := self._indexes.get(document["index"])) is not None:
                 yield {**document, "index": index}
         elif kind == "message_delta":

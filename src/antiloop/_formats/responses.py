@@ -66,10 +66,14 @@ class _Splice(base.Splice):
         self._places: dict[Any, Json | None] = {}
         """The index and id that each of this attempt's items takes. None drops it."""
         self._continued: Any = None
+        """Which of this attempt's items is the message whose closing events must repeat what the caller has had."""
+        self._unopened: list[Json] = []
+        """The events that open a message which has had no text yet. A join may leave it none."""
+        self._is_emptied = False
 
     def resume(self, cut_usage: Usage, note: Json) -> None:
         super().resume(cut_usage, note)
-        self._places, self._continued = {}, None
+        self._places, self._continued, self._unopened = {}, None, []
 
     def sent(self, document: Json) -> None:
         kind = document.get("type", "")
@@ -113,7 +117,10 @@ class _Splice(base.Splice):
             yield event
         elif moved := self._places[place]:
             event = {**event, **{key: value for key, value in moved.items() if key in event}}
-            yield from self._continue_message(event) if place == self._continued else [event]
+            if place != self._continued:
+                yield event
+            else:
+                yield from self._await_text(event) if self._unopened else self._continue_message(event)
 
     def _open_item(self, event: Json, place: Any) -> Iterator[Json]:
         kind = event["item"]["type"]
@@ -122,10 +129,24 @@ class _Splice(base.Splice):
             own["content_index"] = (self._part or {}).get("content_index", len(self._parts))
             self._places[place] = own if kind == "message" else None
             self._continued = place if kind == "message" else self._continued
+            self._unopened = []
         else:
             yield from self._close_item()
             self._places[place] = moved = {"output_index": len(self._items)}
-            yield {**event, **moved}
+            if kind == "message":
+                self._continued, self._unopened, self._is_emptied = place, [{**event, **moved}], False
+            else:
+                yield {**event, **moved}
+
+    def _await_text(self, event: Json) -> Iterator[Json]:
+        if event["type"].endswith(".added"):
+            self._unopened.append(event)
+        elif event.get("delta") == "" or (self._is_emptied and not event.get("delta")):
+            self._is_emptied = True
+        else:
+            opening, self._unopened = self._unopened, []
+            self._continued = self._continued if event["type"] == "response.output_text.delta" else None
+            yield from (*opening, event)
 
     def _continue_message(self, event: Json) -> Iterator[Json]:
         kind, text = event["type"], "".join(self._text) if event["type"].endswith(".done") else ""
@@ -155,7 +176,9 @@ class _Splice(base.Splice):
         yield {**opened, "type": "response.output_item.done", "item": item}
 
     def heartbeat(self, held: Json) -> Json | None:
-        return self._opening and self._numbered({"type": "response.in_progress", "response": self._opening})
+        """It repeats the latest number, since the next belongs to an event that is being held."""
+        number = {"sequence_number": self._sequence} if self._sequence >= 0 else {}
+        return self._opening and {"type": "response.in_progress", "response": self._opening, **number}
 
 
 class Responses(base.Api):

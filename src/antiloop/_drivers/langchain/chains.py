@@ -5,12 +5,14 @@ a chain never reach its model, so a change is made by building the same structur
 """
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any, Self
 
 from langchain_core.language_models import BaseChatModel, BaseLanguageModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_messages
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableLambda
+from langchain_core.runnables.config import merge_configs
 from langchain_core.runnables.configurable import DynamicRunnable
 from langchain_core.runnables.retry import RunnableRetry
 from langchain_core.tools import BaseTool
@@ -58,7 +60,25 @@ class Wrapper(Runnable[Any, Any]):
         if name == "bound" or (name.startswith("__") and not name.startswith("__pydantic")):
             raise AttributeError(name)
         found = getattr(self.bound, name)
-        return (lambda *args, **kwargs: self.rewrap(found(*args, **kwargs))) if name in _DERIVING else found
+        if name not in _DERIVING:
+            return found
+
+        @wraps(found)  # `with_fallbacks` reads a method's return type to see whether the fallbacks need it too.
+        def derive(*args: Any, **kwargs: Any) -> AnyRunnable:
+            return self.rewrap(found(*args, **kwargs))
+
+        return derive
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        model = vars(self).get("bound")
+        is_models = isinstance(model, BaseChatModel) and name in model.__class__.model_fields
+        setattr(model, name, value) if is_models else super().__setattr__(name, value)
+
+    def with_config(self, config: RunnableConfig | None = None, **kwargs: Any) -> AnyRunnable:
+        """A configurable model takes the config in, so that `bind_tools` goes to the model that it selects."""
+        if isinstance(self.bound, DynamicRunnable) or selects_model(self.bound):
+            return self.around(self.bound.with_config(config, **kwargs))
+        return super().with_config(config, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (type(self), vars(self))
@@ -105,14 +125,17 @@ def rebind(runnable: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def configured(runnable: Any, config: RunnableConfig) -> Any:
-    """`runnable` with a configurable model replaced by the one that `config` selects."""
-
-    def select(model: Any) -> Any:
-        if isinstance(model, DynamicRunnable):
-            return model.prepare(config)[0]
-        return selected_model(model, config) if selects_model(model) else model
-
-    return runnable if unbind(runnable)[0] else rebind(runnable, select)
+    """`runnable` with a configurable model replaced by the one that `config`, and any bound to it, selects."""
+    if unbind(runnable)[0]:
+        return runnable
+    if isinstance(runnable, Wrapper):
+        return runnable.around(configured(runnable.bound, config))
+    if isinstance(runnable, RunnableBinding):
+        return runnable.model_copy(update={"bound": configured(runnable.bound, merge_configs(runnable.config, config))})
+    if isinstance(runnable, DynamicRunnable):
+        selected = runnable.prepare(config)[0]
+        return selected.with_config(runnable.config) if runnable.config else selected
+    return selected_model(runnable, config) if selects_model(runnable) else runnable
 
 
 def check_ladder(ladder: Ladder | None) -> Ladder:
@@ -128,9 +151,9 @@ def bound_sampling(runnable: Any, kwargs: Kwargs | None = None) -> Sampling:
     return sampling_of(model, {**bound, **(kwargs or {})}) if model else Sampling(provider="unknown", locked=True)
 
 
-def sampling_for_step(runnable: Any, kwargs: Kwargs, other: Any) -> Sampling:
+def sampling_for_step(runnable: Any, config: RunnableConfig, kwargs: Kwargs, other: Any) -> Sampling:
     """The settings that a step starts from: those of the model that it switches to, or else the call's own."""
-    return bound_sampling(runnable, kwargs) if other is None else bound_sampling(other)
+    return bound_sampling(configured(runnable, config), kwargs) if other is None else bound_sampling(other)
 
 
 def resample_bound(runnable: Any, kwargs: Kwargs, target: Sampling) -> tuple[Any, dict[str, Any]]:

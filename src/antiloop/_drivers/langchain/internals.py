@@ -5,7 +5,7 @@ nothing at all. Both are read from the stack, where LangChain's own frames hold 
 """
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -76,6 +76,11 @@ def run_on_stack() -> UUID | None:
 def is_in_graph_node() -> bool:
     """Whether the running code was called by a node of a sync graph, as against a thread that a node has started."""
     return any(frame.f_globals.get("__name__") == "langgraph.pregel._retry" for frame in frames())
+
+
+def idle_clocks(handlers: Iterable[Any]) -> list[Callable[[], None]]:
+    """For each idle timeout of a LangGraph node around a call, the function that says that the call is not idle."""
+    return [handler.on_text for handler in handlers if type(handler).__module__ == "langgraph.pregel._retry"]
 
 
 def agent_config() -> RunnableConfig | None:

@@ -126,8 +126,7 @@ class _AgentCall:
         # The namespace holds the id of this run of the node.
         node = self._metadata.get("langgraph_checkpoint_ns") or object()
         self._run = _node_runs.setdefault(node, _NodeRun())
-        self._model = chains.configured(request.model, config)
-        sampling_of = partial(chains.sampling_for_step, self._model, request.model_settings)
+        sampling_of = partial(chains.sampling_for_step, request.model, config, request.model_settings)
         ladder = Ladder(steps=()) if self._is_observing else ladder
         scope.retries = self.retries = Retries(ladder, sampling_of, self._service, used=self._run.steps_used)
         scope.ladder = None if ladder.resume == "never" else ladder
@@ -204,7 +203,7 @@ class _AgentCall:
         model, settings = request.model, request.model_settings
         messages = with_warnings(request.messages, self._marks.get(WARNING_KEY), lambda: retries.setup.sampling.model)
         if retries.is_changed:
-            model = self._model
+            model = chains.configured(model, self._config)
             if retries.setup.model is not None:
                 model, settings = retries.setup.model, chains.portable(settings)
             model, settings = chains.resample_bound(model, settings, retries.setup.sampling)

@@ -220,7 +220,10 @@ class Run:
 
     def opened(self, relay: Relay) -> None:
         self._relay, self.has_response = relay, True
-        relay.interrupt = self.cancellation.deliver if self.cancellation else None
+        if self.cancellation:
+            relay.between_reads.append(self.cancellation.deliver)
+        if relay.exchange.recovers and not relay.exchange.is_folding:
+            relay.between_reads += internals.idle_clocks(self._handlers)  # Tokens that are held back reset no clock.
         if (retrying := self.origin.retrying) and retrying.retries:
             retrying.is_seamless = relay.exchange.recovers
         if not (self.origin.retries and self.origin.retries.attempts):

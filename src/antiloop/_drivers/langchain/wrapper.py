@@ -84,6 +84,9 @@ def _sequence(steps: list[AnyRunnable], name: str | None = None) -> AnyRunnable:
 class _Retrying(Wrapper):
     """Makes no run of its own, so a healthy call's trace and events are those of the model alone."""
 
+    feeds_events = False
+    """Whether the output's only reader is `astream_events`."""
+
     def __init__(self, bound: AnyRunnable, settings: Scope, tail: AnyRunnable | None, live: bool | None) -> None:
         super().__init__(bound)
         self.settings, self.tail, self.live = settings, tail, live
@@ -150,7 +153,9 @@ class _Retrying(Wrapper):
     def astream_events(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         if kwargs.get("version") == "v3":
             return self.bound.astream_events(input, self._scoped(config), **kwargs)
-        return super().astream_events(input, config, **kwargs)
+        source = self.around(self.bound)
+        source.feeds_events = kwargs.get("version", "v2") == "v2"
+        return Runnable.astream_events(source, input, config, **kwargs)
 
     def stream_events(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return self.bound.stream_events(input, self._scoped(config), **kwargs)
@@ -186,12 +191,10 @@ class _RetriedCall:
         is_whole = owner.live is not None or (is_streamed and owner.has_other_models)
         self._scope = scope = Scope(settings.service, settings.on_loop)
         self._config = with_scope(config, scope)
-        # astream_events takes the tokens of the run that it has named from the output, where they would come late or
-        # mixed. Without that name it hears them from the model, and drops the output at its first chunk.
-        self._is_tapped = is_streamed and "run_id" in self._config and _has_tap(self._config)
-        self._live = owner.live and not self._is_tapped
-        self._model = chains.configured(owner.bound, self._config)
-        sampling_of = partial(chains.sampling_for_step, self._model, kwargs)
+        self._feeds_events = owner.feeds_events
+        self._live = owner.live and not owner.feeds_events
+        self._model = owner.bound
+        sampling_of = partial(chains.sampling_for_step, self._model, self._config, kwargs)
         service = service_of([scope, *open_scopes()])
         self.retries = Retries(Ladder(steps=()) if self._is_observing else ladder, sampling_of, service)
         scope.retries = self.retries
@@ -201,10 +204,10 @@ class _RetriedCall:
 
     def make(self, method: str) -> Any:
         model, kwargs, config, prompt = self._model, self._kwargs, self._config.copy(), self._prompt
-        if self.retries.attempts or self._is_tapped:
+        if self.retries.attempts:
             config.pop("run_id", None)
         if self.retries.is_changed:
-            setup = self.retries.setup
+            setup, model = self.retries.setup, chains.configured(model, config)
             if setup.model is not None:
                 model, kwargs = chains.switch(model, setup.model, kwargs), {}
             model, kwargs = chains.resample_bound(model, kwargs, setup.sampling)
@@ -213,7 +216,10 @@ class _RetriedCall:
 
     def releases(self, chunk: Any) -> bool:
         """Whether the reader gets this chunk now. Otherwise it is held until its attempt has ended well."""
-        if (self._scope.is_seamless or self._live or self._is_observing) and not self._is_tapped:
+        if self._feeds_events:
+            # astream_events shows the output as the first run's tokens, and hears those of later runs from the model.
+            return not self._announced
+        if self._scope.is_seamless or self._live or self._is_observing:
             return True
         self.held.append(chunk)
         return False
@@ -222,11 +228,6 @@ class _RetriedCall:
         self.held, self._scope.is_seamless = [], False
         cut, self._announced = self.retries.attempts[self._announced :], len(self.retries.attempts)
         return [attempt.event for attempt in cut[-1:] if self._live]
-
-
-def _has_tap(config: RunnableConfig) -> bool:
-    callbacks: Any = config.get("callbacks")
-    return any(hasattr(handler, "tap_output_aiter") for handler in getattr(callbacks, "handlers", callbacks))
 
 
 def with_sampling(runnable: Runnable[Input, Output], sampling: Sampling | None) -> Runnable[Input, Output]:
