@@ -204,6 +204,9 @@ def test_sessions_that_share_a_file_keep_their_own_prompts(scan, prompts):
         lambda reason: {"output": [assistant(FINE)], "incomplete_details": {"reason": reason}},
         lambda reason: {"messages": [assistant("Hello."), assistant(FINE)], "finish_reason": reason},
         lambda reason: dumpd(AIMessage(FINE, response_metadata={"finish_reason": reason})),
+        lambda reason: assistant(
+            FINE, response_metadata={"finish_reason": "incomplete", "incomplete_details": {"reason": reason}}
+        ),
         lambda reason: {"generations": [[{"text": FINE, "generation_info": {"finish_reason": reason}}]]},
     ],
 )

@@ -194,7 +194,8 @@ def ending_of(value: Json) -> str | None:
     for place in (value, *(decoded(value.get(key)) for key in _ENDING_HOLDERS)):
         if isinstance(place, dict):
             details = place.get("incomplete_details")
-            reason = first(place, *_ENDING_KEYS) or (isinstance(details, dict) and details.get("reason"))
+            # Beside these details, LangChain's finish reason says only "incomplete".
+            reason = (isinstance(details, dict) and details.get("reason")) or first(place, *_ENDING_KEYS)
             if isinstance(reason, str) and reason.strip().lower() not in _NO_ENDING:
                 return reason.strip()
     return None
