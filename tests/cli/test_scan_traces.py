@@ -13,6 +13,7 @@ from tests.cli.test_scan import CALL, FINE, GREP, LOOP, agent_run, assistant, ch
 from tests.cli.test_scan import prompts as prompts
 from tests.cli.test_scan import report as report
 from tests.cli.test_scan import scan as scan
+from tests.support.protocols import tokens
 
 
 def traced(answer):
@@ -138,3 +139,25 @@ def test_a_langfuse_generation_that_used_all_its_tokens_was_capped(report):
         observation("GENERATION", LOOP, modelParameters={"max_tokens": 900}, usage={"output": n}) for n in (900, 899)
     ]
     assert [loop["finish_reason"] for loop in report(lines(*rows), "--explain")["loops"]] == ["length", None]
+
+
+@pytest.mark.parametrize(
+    ("kind", "pieces"),
+    [
+        ("llm", tokens(LOOP)),
+        ("llm", [LOOP[at : at + 100] for at in range(0, len(LOOP), 100)]),
+        ("chain", ["", *tokens(LOOP), None]),
+        ("chain", list("もう一度確認します。" * 200)),
+        (None, tokens(LOOP)),
+    ],
+    ids=range(5),
+)
+def test_what_a_traced_generator_yielded_is_one_answer(report, kind, pieces):
+    found = report(lines(run(kind, {"output": pieces}) if kind else {"outputs": {"output": pieces}}))
+    assert found_in(found) == [("outputs.output", "text")]
+    assert (found["totals"]["outputs"], found["totals"]["chars"]) == (1, len("".join(filter(None, pieces))))
+
+
+@pytest.mark.parametrize("record", [{"output": [" Paris"] * 300}, run("chain", {"output": ["positive"] * 300})])
+def test_samples_and_labels_are_not_joined(scan, record):
+    assert scan(lines(record))[0] == 0

@@ -23,6 +23,8 @@ Standing = Literal["output", "copy", "doubtful", "input"]
 the log too. A `doubtful` one is not known to be a model's, and is only mentioned if it loops."""
 
 CHUNK = "a single chunk of a stream cannot show a loop; log whole responses"
+CHUNK_LENGTH = 40
+"""A chunk of a stream is usually shorter than this."""
 
 
 @dataclass(slots=True)
@@ -388,7 +390,6 @@ def _result_in(block: Json) -> tuple[str | None, Any]:
 _PROMPT_KEPT = 250_000
 """Characters of a conversation that count as the prompt, going back from the answer."""
 _STEPS_KEPT = 10_000
-_CHUNK_LENGTH = 40
 
 
 class Conversation:
@@ -425,7 +426,7 @@ class Conversation:
         answer, *unread = sink.answers(context, message.get("id"))
         if message.get("type") == "AIMessageChunk":
             # Chunks that have been added up keep their type, so it takes two in a row to show a stream.
-            is_short = sum(len(output.text) for output in answer.outputs) < _CHUNK_LENGTH
+            is_short = sum(len(output.text) for output in answer.outputs) < CHUNK_LENGTH
             if earlier_chunk and (is_short or earlier_chunk.get("id", 0) == (message.get("id") or 1)):
                 yield Problem(CHUNK, line)
             self._chunk = None if sink.ending or message.get("chunk_position") else message

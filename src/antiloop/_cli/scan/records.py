@@ -17,6 +17,7 @@ from typing import Any, get_args
 from antiloop._cli.scan.files import TOO_DEEP, Problem, Record, column_name
 from antiloop._cli.scan.messages import (
     CHUNK,
+    CHUNK_LENGTH,
     AgentStep,
     Answer,
     Context,
@@ -194,6 +195,8 @@ def _walk(value: Any, path: str, context: Context, *, is_named: bool = True) -> 
     """Unless `is_named` says that an output is expected here, only what describes itself as one is taken."""
     if isinstance(value, dict):
         yield from _walk_object(value, path, context, is_named)
+    elif isinstance(value, list) and is_named and _is_streamed(value, context):
+        yield text_answer("".join(filter(None, value)), path, context)
     elif isinstance(value, list):
         yield from _walk_list(value, path, context, is_named)
     elif isinstance(value, str) and _holds_answer(structure := decoded(value)):
@@ -202,6 +205,17 @@ def _walk(value: Any, path: str, context: Context, *, is_named: bool = True) -> 
         yield text_answer(value, path, context)
     elif is_named and context.standing == "output":
         yield _unknown(value, path, context)
+
+
+def _is_streamed(items: list[Any], context: Context) -> bool:
+    """Whether texts are the pieces of one answer, as a traced generator leaves them, and not several answers."""
+    if not all(isinstance(item, str | None) for item in items) or len(pieces := list(filter(None, items))) < 2:
+        return False
+    are_short = sum(map(len, pieces)) < CHUNK_LENGTH * len(pieces)
+    # Tokens carry the spaces between words, except in scripts that have none.
+    are_spaced = len({piece == piece.strip() for piece in pieces}) > 1
+    is_likely = context.trace is not None and (context.standing == "output" or not "".join(pieces).isascii())
+    return are_short + are_spaced + is_likely > 1
 
 
 def _holds_answer(value: Any) -> bool:
