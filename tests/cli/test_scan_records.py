@@ -320,3 +320,12 @@ def test_duplicate_calls_are_one_loop(scan, report):
     assert loop["kind"] == "duplicate_calls"
     assert loop["saved_chars"] == (30 - loop["detected_at"]) * len(json.dumps(GREP))
     assert f"starts at call 0, cut at {loop['detected_at']} of 30" in scan(log)[1]
+
+
+def test_snapshots_of_a_conversation_count_each_answer_once(report):
+    messages = [*agent_run(9), AIMessage(LOOP), HumanMessage("Again."), AIMessage(LOOP)]
+    history = [{**message.model_dump(), "id": f"lc_run--{at:032}"} for at, message in enumerate(messages)]
+    found = report(lines(*({"messages": history[:end]} for end in range(2, len(history) + 1))))
+    assert [channel for _, channel in found_in(found)] == ["steps", "text", "text"]
+    assert found["totals"]["outputs"] == 11
+    assert len(report(lines(*[{"messages": [assistant(LOOP, id="1")]}] * 2))["loops"]) == 2

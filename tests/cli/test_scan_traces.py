@@ -136,7 +136,8 @@ def test_langfuse_exports(report, prompts, name, content):
 
 def test_a_langfuse_generation_that_used_all_its_tokens_was_capped(report):
     rows = [
-        observation("GENERATION", LOOP, modelParameters={"max_tokens": 900}, usage={"output": n}) for n in (900, 899)
+        observation("GENERATION", LOOP, id=n, modelParameters={"max_tokens": 900}, usage={"output": n})
+        for n in (900, 899)
     ]
     assert [loop["finish_reason"] for loop in report(lines(*rows), "--explain")["loops"]] == ["length", None]
 
@@ -161,3 +162,29 @@ def test_what_a_traced_generator_yielded_is_one_answer(report, kind, pieces):
 @pytest.mark.parametrize("record", [{"output": [" Paris"] * 300}, run("chain", {"output": ["positive"] * 300})])
 def test_samples_and_labels_are_not_joined(scan, record):
     assert scan(lines(record))[0] == 0
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_call_that_two_tracers_recorded_counts_once(report, order):
+    def counts(*rows):
+        totals = report(lines(*rows[::order]))["totals"]
+        return totals["outputs"], totals["loops"]
+
+    outer = observation("GENERATION", assistant(LOOP), id="a", parentObservationId="root")
+    assert counts(outer, {**outer, "id": "b", "parentObservationId": "a"}) == (1, 1)
+    assert counts(outer, {**outer, "id": "b"}) == (2, 2)
+    inner = run("llm", assistant(FINE, finish_reason="repetition"), id="b", parent_run_id="a")
+    assert counts(run("llm", {"output": FINE}, id="a"), inner) == (1, 1)
+
+
+def test_a_run_that_is_listed_twice_counts_once(report):
+    call = run("llm", chat(assistant(LOOP), assistant(LOOP)), id="a")
+    tools = [run("tool", {"output": "no matches"}, GREP, id=name) for name in "bc"]
+    found = report(lines(*[call, *tools] * 5))
+    assert (lines_of(found["loops"]), found["totals"]["outputs"]) == ([1, 1], 2)
+
+
+def test_model_calls_that_name_no_trace_share_their_steps(report):
+    history = [dumpd(message) for message in agent_run(9)]
+    calls = [run("llm", history[at], {"messages": history[:at]}, trace_id=None) for at in range(1, 19, 2)]
+    assert [channel for _, channel in found_in(report(lines(*calls)))] == ["steps"]

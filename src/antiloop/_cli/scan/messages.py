@@ -28,6 +28,17 @@ CHUNK_LENGTH = 40
 
 
 @dataclass(slots=True)
+class Run:
+    """A traced run, or an observation."""
+
+    id: str | None
+    parent: str | None
+    path: str
+    is_inner: bool
+    """Whether it is a part of a trace, which may be a tool or a search under another name."""
+
+
+@dataclass(slots=True)
 class Context:
     """What the surrounding record says about the answers in it."""
 
@@ -37,12 +48,11 @@ class Context:
     """The finish reason."""
     standing: Standing = "output"
     trace: str | None = None
-    is_inner: bool = False
-    """Whether it is from a part of a trace, which may be a tool or a search under another name."""
+    run: Run | None = None
 
     def but(self, **changes: Any) -> "Context":
         """`dataclasses.replace` takes longer than it does to scan a short answer."""
-        changed = Context(self.line, self.prompt, self.ending, self.standing, self.trace, self.is_inner)
+        changed = Context(self.line, self.prompt, self.ending, self.standing, self.trace, self.run)
         for name, value in changes.items():
             setattr(changed, name, value)
         return changed
@@ -108,7 +118,7 @@ def first(value: Json, *names: str) -> Any:
     return next(filter(None, map(value.get, names)), None)
 
 
-def _name(value: object) -> str | None:
+def name_of(value: object) -> str | None:
     return str(value) if isinstance(value, str | int) and value != "" else None
 
 
@@ -271,11 +281,11 @@ class _Collector:
             self.pieces += 1
 
     def add_arguments(self, index: Hashable, text: str, tool: Any, call_id: Any, choice: Hashable = 0) -> None:
-        self.outputs.append(Output(self.path, text, "tool_args", _name(tool), _name(call_id)))
+        self.outputs.append(Output(self.path, text, "tool_args", name_of(tool), name_of(call_id)))
         self.pieces += 1
 
     def end(self, reason: str | None, choice: Hashable = 0) -> None:
-        self.ending = _name(reason)
+        self.ending = name_of(reason)
 
     def note_hosted_tool(self) -> None: ...
 
@@ -286,7 +296,7 @@ class _Collector:
     def answers(self, context: Context, message_id: object = None) -> list[Answer]:
         for output, pieces in self._texts.values():
             output.text = "".join(pieces)
-        answer = Answer(context, self.outputs, self.ending or context.ending, _name(message_id))
+        answer = Answer(context, self.outputs, self.ending or context.ending, name_of(message_id))
         if self.unread and context.standing != "input":
             return [answer, Answer(context.but(standing="doubtful"), self.unread)]
         return [answer]
@@ -382,7 +392,7 @@ def _result_in(block: Json) -> tuple[str | None, Any]:
     """The id of the call that a result block answers, and the result."""
     block = first(block, "functionResponse", "function_response", "toolResult") or block
     call_id = first(block, "tool_use_id", "call_id", "toolUseId", "toolCallId", "id")
-    return _name(call_id), first(block, "content", "output", "response", "result") or ""
+    return name_of(call_id), first(block, "content", "output", "response", "result") or ""
 
 
 # Conversations
@@ -430,7 +440,7 @@ class Conversation:
             if earlier_chunk and (is_short or earlier_chunk.get("id", 0) == (message.get("id") or 1)):
                 yield Problem(CHUNK, line)
             self._chunk = None if sink.ending or message.get("chunk_position") else message
-        self._add_calls(answer, _name(message.get("name")))
+        self._add_calls(answer, name_of(message.get("name")))
         if context.standing != "input":
             yield answer
             yield from unread
@@ -460,7 +470,7 @@ class Conversation:
         blocks = content if isinstance(content, list) else []
         results = [_result_in(block) for block in blocks if isinstance(block, dict) and _is_result(block)]
         if role == "tool" and not results:
-            results = [(_name(message.get("tool_call_id")), content)]
+            results = [(name_of(message.get("tool_call_id")), content)]
         for call_id, result in results:
             # Ollama and Gemini give no ids, and answer the calls in order.
             key = call_id if call_id in self._pending else next(iter(self._pending), None)

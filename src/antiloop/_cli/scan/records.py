@@ -24,6 +24,7 @@ from antiloop._cli.scan.messages import (
     Conversation,
     Found,
     Output,
+    Run,
     Turn,
     as_message,
     decoded,
@@ -35,6 +36,7 @@ from antiloop._cli.scan.messages import (
     join,
     logged_prompt,
     malformed,
+    name_of,
     read_response,
     text_answer,
     unwrapped,
@@ -188,7 +190,7 @@ def _with_surroundings(value: Json, context: Context, *, with_history: bool = Tr
     keys = () if _PROMPT_KEYS.isdisjoint(value) else (*_INPUT_KEYS, *_HISTORY_KEYS * with_history)
     given = [value[key] for key in keys if key in value]
     prompt = _Prompt(outer, given) if given else outer
-    return Context(context.line, prompt, ending, context.standing, context.trace, context.is_inner)
+    return Context(context.line, prompt, ending, context.standing, context.trace, context.run)
 
 
 def _walk(value: Any, path: str, context: Context, *, is_named: bool = True) -> Iterator[Item]:
@@ -468,6 +470,7 @@ _RUN_KINDS = {
     "tool": "tool",
 }
 _TRACE_KEYS = ("trace_id", "traceId")
+_PARENT_KEYS = ("parent_run_id", "parentObservationId", "parent_observation_id")
 _OBSERVATION_KEYS = frozenset({*_TRACE_KEYS, "startTime", "start_time", "parentObservationId", "modelParameters"})
 
 
@@ -496,10 +499,11 @@ def _walk_run(run: Json, kind: str, path: str, context: Context) -> Iterator[Ite
     given, output = decoded(_payload(run.get(input_key))), _payload(run.get(output_key))
     if kind != "model" or output_key == "outputs":
         output = decoded(output)
-    trace = first(run, *_TRACE_KEYS) or context.trace or first(run, "parent_run_id", "id", "run_id")
-    trace = str(trace or f"{id(run)}:{context.line}:{run.get('start_time')}")
+    own, parent = name_of(first(run, "id", "run_id")), name_of(first(run, *_PARENT_KEYS))
+    known_trace = first(run, *_TRACE_KEYS) or context.trace or parent
+    trace = str(known_trace or own or f"{id(run)}:{context.line}:{run.get('start_time')}")
     outer = Context(context.line, standing="output" if kind == "model" else "copy", trace=trace)
-    outer.is_inner = bool(run.get("parent_run_id") or run.get("type"))
+    outer.run = Run(own, parent, path, is_inner=bool(parent or run.get("type")))
     # A model is given its messages, and not the settings beside them.
     is_request = kind == "model" and isinstance(given, dict) and not _PROMPT_KEYS.isdisjoint(given)
     inner = _with_surroundings(given if is_request else {"input": given}, outer)
@@ -514,7 +518,9 @@ def _walk_run(run: Json, kind: str, path: str, context: Context) -> Iterator[Ite
         )
         yield ToolRun(outer, str(first(run, "start_time", "startTime") or ""), step)
     elif kind != "other":
-        yield from _walk_input(given, join(path, input_key), outer)
+        # Model calls that name no trace may still be one agent's, and then their inputs repeat its steps.
+        is_loose = kind == "model" and not known_trace
+        yield from _walk_input(given, join(path, input_key), outer.but(trace=None) if is_loose else outer)
         if output:
             yield from _walk(output, join(path, output_key), inner)
         elif kind == "model" and not failure and _lacks_output(run, output_key):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from antiloop._cli.scan.files import BLOCK, PlainText, Problem
-from antiloop._cli.scan.messages import AgentStep, Answer, Context, Output, Turn
+from antiloop._cli.scan.messages import AgentStep, Answer, Context, Output, Run, Turn
 from antiloop._cli.scan.records import Item, ToolRun
 from antiloop._core.call import Call
 from antiloop._core.scope import Origin, Scope
@@ -27,6 +27,7 @@ from antiloop._formats.base import arguments_text
 _LEAD_IN = 60
 _DETECTORS_KEPT = 64
 _TOOL_TEXT_KEPT = 1000
+_UNIQUE_ID_LENGTH = 20
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,8 +64,8 @@ class _Trace:
     has_model_call: bool = False
     has_looping_call: bool = False
     has_turns: bool = False
-    tool_runs: list[tuple[str, str, AgentStep]] = field(default_factory=list)
-    """Each with its start and its file. They are the steps of a trace whose messages show none."""
+    tool_runs: dict[object, tuple[str, str, AgentStep]] = field(default_factory=dict)
+    """By id, each with its start and its file. They are the steps of a trace whose messages show none."""
 
 
 @dataclass(slots=True)
@@ -84,7 +85,9 @@ class Replay:
         self._origin = Origin([Scope(DetectorService(policy))])
         self._traces: dict[str, _Trace] = {}
         self._counted: set[int] = set()
-        """The keys of the traced outputs that have been reported."""
+        """The keys of the outputs that have been reported and may come again."""
+        self._places: dict[int, int] = {}
+        """Where each output or loop of a traced model call was first met."""
         self._copies: list[_Copy] = []
         self._held: dict[bool, set[int]] = {False: set(), True: set()}
         """The keys of `_copies`, by `may_be_tool_result`."""
@@ -113,7 +116,7 @@ class Replay:
                 self._counted.update(*copy.keys)
                 yield copy.scanned
         for trace in self._traces.values():
-            runs = sorted(trace.tool_runs, key=lambda run: run[0])
+            runs = sorted(trace.tool_runs.values(), key=lambda run: run[0])
             if runs and (cut := self._find_step_loop(Turn(Context(0), [step for _, _, step in runs]))):
                 yield Scanned(runs[cut.loop.detected_at - 1][1], 0, 0, [cut])
 
@@ -149,7 +152,7 @@ class Replay:
             advice = "but is not known to be a model's output; if it is one, name it with --field"
             return Problem(f"{cuts[0].path or 'this record'} repeats itself, {advice}", context.line)
         if context.trace is None:
-            return self._judge(file, answer)
+            return self._scan_untraced(file, answer)
         trace = self._trace(context.trace)
         if context.standing == "copy":
             self._hold_copy(file, answer, context.trace)
@@ -158,10 +161,39 @@ class Replay:
         self._counted.update(*(_keys_of(output, answer) for output in answer.outputs))
         trace.has_model_call = True
         trace.has_looping_call |= bool(scanned.cuts)
+        if context.run and context.run.id:
+            self._drop_repeats(scanned, answer, context.run)
         return scanned
 
+    def _scan_untraced(self, file: str, answer: Answer) -> Scanned:
+        """Each snapshot of a conversation holds its earlier messages again."""
+        if _unique_id(answer):
+            keys = {key for output in answer.outputs for key in _keys_of(output, answer)}
+            if keys <= self._counted:
+                return Scanned(file, 0, 0, [])
+            self._counted |= keys
+        return self._judge(file, answer)
+
+    def _drop_repeats(self, scanned: Scanned, answer: Answer, run: Run) -> None:
+        """Two tracers record one call as a model call within another, and exports that overlap list a run twice."""
+        place = hash((scanned.file, answer.context.line, run.path))
+
+        def is_first(*what: object) -> bool:
+            in_run, below_run = hash((run.id, what)), hash((run.id, what, "child"))
+            in_parent, below_parent = hash((run.parent, what)), hash((run.parent, what, "child"))
+            self._places[below_parent] = place
+            is_here = self._places.setdefault(in_run, place) == place
+            return is_here and in_parent not in self._places and below_run not in self._places
+
+        keys = [_keys_of(output, answer)[0] for output in answer.outputs]
+        new = [output for output, key in zip(answer.outputs, keys, strict=True) if is_first(key)]
+        scanned.outputs, scanned.chars = len(new), sum(len(output.text) for output in new)
+        # Loops are compared by themselves, since only one of the two records may have the finish reason that shows one.
+        last_keys = {str(output.channel): key for output, key in zip(answer.outputs, keys, strict=True)}
+        scanned.cuts = [cut for cut in scanned.cuts if is_first(last_keys[cut.channel], "loop")]
+
     def _hold_copy(self, file: str, answer: Answer, trace: str) -> None:
-        may_be_tool_result = answer.is_bare and answer.context.is_inner
+        may_be_tool_result = answer.is_bare and bool(answer.context.run and answer.context.run.is_inner)
         held = self._held[may_be_tool_result]
         keys = [_keys_of(output, answer) for output in answer.outputs]
         are_new = [self._counted.isdisjoint(own) and held.isdisjoint(own) for own in keys]
@@ -218,9 +250,9 @@ class Replay:
             return None
         if context.trace is not None:
             trace = self._trace(context.trace)
-            trace.has_turns, trace.tool_runs = True, []
+            trace.has_turns, trace.tool_runs = True, {}
         # The inputs of a file's later calls repeat the steps, as a trace's do.
-        scope = context.trace or (file if context.standing == "input" else None)
+        scope = context.trace or (file if context.standing == "input" else _unique_id(turn.steps[0].answer))
         cut = self._find_step_loop(turn, scope)
         return Scanned(file, 0, 0, [cut]) if cut else None
 
@@ -274,7 +306,13 @@ class Replay:
         trace, step = self._trace(run.context.trace or ""), run.step
         if not trace.has_turns:
             step.args, step.result = _abridged(step.args), _abridged(step.result)
-            trace.tool_runs.append((run.started, file, step))
+            name = run.context.run and run.context.run.id
+            trace.tool_runs[(name, run.started) if name else object()] = run.started, file, step
+
+
+def _unique_id(answer: Answer | None) -> str | None:
+    """The id of a message, unless it is so short that another conversation may use it too."""
+    return answer.message_id if answer and len(answer.message_id or "") >= _UNIQUE_ID_LENGTH else None
 
 
 def _keys_of(output: Output, answer: Answer) -> list[int]:
