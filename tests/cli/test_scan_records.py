@@ -1,6 +1,7 @@
 """How `antiloop scan` finds answers, prompts, finish reasons and steps in a record."""
 
 import json
+from uuid import uuid4
 
 import pytest
 from langchain_core.load import dumpd
@@ -30,6 +31,7 @@ from tests.cli.test_scan import (
     found_in,
     lines,
     lines_of,
+    table,
 )
 from tests.cli.test_scan import prompts as prompts
 from tests.cli.test_scan import report as report
@@ -329,3 +331,29 @@ def test_snapshots_of_a_conversation_count_each_answer_once(report):
     assert [channel for _, channel in found_in(found)] == ["steps", "text", "text"]
     assert found["totals"]["outputs"] == 11
     assert len(report(lines(*[{"messages": [assistant(LOOP, id="1")]}] * 2))["loops"]) == 2
+
+
+REPRS = {
+    "objects": lambda messages: table([{"messages": messages}]),
+    "objects in a run": lambda messages: table(
+        [{"run_type": "chain", "outputs": {"id": uuid4(), "messages": messages}}]
+    ),
+    "model_dump": lambda messages: table([dict.fromkeys(COLUMNS) | message.model_dump() for message in messages]),
+    "messages_to_dict": lambda messages: table([message_to_dict(message) for message in messages]),
+    "default=repr": lambda messages: json.dumps({"messages": messages}, default=repr),
+}
+COLUMNS = [*AIMessage("").model_dump(), *ToolMessage("", tool_call_id="1").model_dump()]
+
+
+@pytest.mark.parametrize("form", REPRS)
+def test_messages_saved_as_their_repr(report, form):
+    messages = [HumanMessage(FINE), *agent_run(9), AIMessage([BLOCKS[0]]), HumanMessage(LOOP)]
+    found = report(REPRS[form](messages), name="a.csv")
+    assert sorted(channel for _, channel in found_in(found)) == ["reasoning", "steps"]
+    assert found["totals"]["outputs"] == 10
+
+
+def test_messages_saved_as_their_str_are_refused(report):
+    found = report(json.dumps({"messages": [HumanMessage(LOOP), *agent_run(1)[1:]]}, default=str))
+    assert (found["loops"], found["totals"]["outputs"]) == ([], 0)
+    assert ["model_dump" in problem["message"] for problem in found["problems"]] == [True] * 3

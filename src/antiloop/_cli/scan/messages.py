@@ -9,6 +9,7 @@ import ast
 import json
 import re
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -123,17 +124,33 @@ def name_of(value: object) -> str | None:
 
 
 _LONGEST_REPR = 1_000_000
+_STRUCTURE = re.compile(r"\s*(?:(?P<repr>[\[(]*(?:\{'|[A-Z]\w*\(\w+=))|[\[{])")
 
 
 def decoded(value: Any) -> Any:
     """Tables and exports keep structures as JSON text, and pandas as Python's `repr`. Other text stays as it is."""
-    if isinstance(value, str) and (start := value[:20].lstrip())[:1] in ("{", "["):
-        try:
-            is_repr = start.lstrip("[").startswith("{'") and len(value) <= _LONGEST_REPR
-            return json.loads(json.dumps(ast.literal_eval(value)) if is_repr else value, strict=False)
-        except (*MALFORMED, SyntaxError, MemoryError):
-            pass
+    if isinstance(value, str) and (start := _STRUCTURE.match(value)):
+        with suppress(*MALFORMED, SyntaxError, MemoryError):
+            if start["repr"] and len(value) <= _LONGEST_REPR:
+                return _from_repr(ast.parse(value.strip(), mode="eval").body)
+            return json.loads(value, strict=False)
     return value
+
+
+def _from_repr(node: ast.expr | None) -> Any:
+    """Nothing is run. An object such as `AIMessage(content='Hi')` becomes its fields, with its class as their type."""
+    match node:
+        case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+            return [_from_repr(item) for item in items]
+        case ast.Dict(keys, values):
+            return {str(_from_repr(key)): _from_repr(value) for key, value in zip(keys, values, strict=True)}
+        case ast.Call(ast.Name(kind), [], fields):
+            return {"type": kind, **{str(field.arg): _from_repr(field.value) for field in fields}}
+        case ast.Call(_, [value], []):  # Such as `UUID('...')`.
+            return _from_repr(value)
+        case ast.Constant(value) if isinstance(value, str | int | float | None):
+            return value
+    return node and ast.unparse(node)
 
 
 # Messages
@@ -162,7 +179,7 @@ def unwrapped(value: Json) -> Json:
         return {"type": kind, **fields}
     if "type" in value:
         for key in ("data", "message"):
-            fields = value.get(key)
+            fields = decoded(value.get(key)) if _role(value["type"]) and key == "data" else value.get(key)
             if isinstance(fields, dict) and "content" in fields and (_role(value["type"]) or "role" in fields):
                 return {**fields, "type": value["type"]} if _role(value["type"]) else fields
     return value
@@ -334,16 +351,19 @@ def malformed(path: str, context: Context) -> Problem:
 
 def _read_logged_message(message: Json, sink: _Collector) -> None:
     """Tool calls may be saved in up to three places of one message, and only the first that has any is read."""
-    content, extra = message["content"], message.get("additional_kwargs") or {}
-    calls = [*(decoded(message.get("tool_calls")) or ()), *(message.get("invalid_tool_calls") or ())]
+    content, extra = message["content"], decoded(message.get("additional_kwargs")) or {}
+    calls = [call for key in ("tool_calls", "invalid_tool_calls") for call in decoded(message.get(key)) or ()]
+    chunks = decoded(message.get("tool_call_chunks")) or None
+    # In a table that pandas wrote, a list of blocks is text too.
+    if isinstance(content, str) and content.startswith("[{'") and isinstance(message.get("additional_kwargs"), str):
+        content = decoded(content)
     before = len(sink.outputs)
     chat.read_message({**extra, **message, "content": None, "tool_calls": None, "function_call": None}, sink)
     if isinstance(content, str):
         sink.add("text", content)
     for block in [] if isinstance(content, str | None) else content if isinstance(content, list) else [content]:
         _read_block(block, sink, with_calls=not calls)
-    if message.get("tool_call_chunks") or any("args" in call for call in calls):
-        chunks = message.get("tool_call_chunks") or None
+    if chunks or any("args" in call for call in calls):
         fields = {"type": "ai", "content": "", "additional_kwargs": {}, "response_metadata": {}}
         langchain.read_message(SimpleNamespace(**fields, tool_calls=calls, tool_call_chunks=chunks), sink)
     elif calls or not any(output.channel == "tool_args" for output in sink.outputs[before:]):

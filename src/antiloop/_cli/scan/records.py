@@ -60,6 +60,7 @@ _NOT_OUTPUT = re.compile(
     "input|prompt|expected|reference|gold|truth|example|tool|document|metadata|logprobs|usage|token|format|schema"
     "|^(extra|serialized|events?|scores|functions|context|request|intermediate_steps)$"
 )
+_MESSAGE_AS_STR = re.compile(r"""content=['"\[].* (additional_kwargs=\{|tool_call_id=)""")
 _KEYS_SHOWN = 200
 _LONGEST_LABEL = 200
 _SESSION_KEYS = ("session_id", "sessionId", "conversation_id", "thread_id", "chat_id")
@@ -240,6 +241,8 @@ def _walk_list(items: list[Any], path: str, context: Context, is_named: bool) ->
     conversation = None
     parts: list[tuple[Json, str]] = []
     for index, item in enumerate(items):
+        if isinstance(item, str) and as_message(structure := decoded(item)) and isinstance(structure, dict):
+            item = structure
         is_run = isinstance(item, dict) and _run_kind(item)
         message = None if is_run else as_message(item)
         # Elsewhere, a block of text says nothing of who wrote it.
@@ -254,6 +257,9 @@ def _walk_list(items: list[Any], path: str, context: Context, is_named: bool) ->
             parts.append((message, join(path, index)))
         elif context.standing == "input":
             yield from _walk_input(item, join(path, index), context)
+        elif is_named and isinstance(item, str) and _MESSAGE_AS_STR.match(item):
+            advice = "which does not say who wrote it; save messages with model_dump"
+            yield Problem(f"{join(path, index)} is the str() of a message, {advice}", context.line)
         elif is_named and isinstance(item, dict) and any(word in str(item.get("type")) for word in ("image", "file")):
             continue
         else:
