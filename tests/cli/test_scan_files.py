@@ -252,3 +252,27 @@ def test_a_folder(tmp_path, monkeypatch, capsys):
     Path("none").mkdir()
     assert main(["scan", "logs", "none"]) == 2
     assert [line.split(": ")[0] for line in capsys.readouterr().err.splitlines()] == ["logs/runs.parquet", "none"]
+
+
+@pytest.mark.parametrize(
+    ("frame", "path"),
+    [
+        ({"prompt": {"0": LOOP, "7": "Hi"}, "output": {"0": LOOP, "7": LOOP}}, "7.output"),
+        ({"0": {"prompt": LOOP, "output": LOOP}, "7": {"prompt": "Hi", "output": LOOP}}, "7.output"),
+        ({"columns": ["prompt", "output"], "index": [0, 7], "data": [[LOOP, LOOP], ["Hi", LOOP]]}, "data.1.output"),
+    ],
+    ids=["columns", "index", "split"],
+)
+@pytest.mark.parametrize("options", [(), ("--field", "output", "--format", "json")])
+def test_a_table_as_pandas_writes_it_in_json(report, frame, path, options):
+    found = report(json.dumps(frame), *options, name="a.json")
+    assert (found_in(found), found["totals"]["outputs"]) == ([(path, "text")], 2)
+
+
+def test_dotted_columns_are_the_fields_of_an_object(report):
+    names = ["type", "traceId", "output", "output.text", "modelParameters.max_tokens", "usage.output"]
+    rows = [["GENERATION", "a", "", LOOP, 900, 900.0], ["GENERATION", "b", LOOP, "", "", 0.0]]
+    found = report(table([names, *rows]), "--explain", name="a.csv")
+    assert found_in(found) == [("output.text", "text"), ("output", "text")]
+    assert [loop["finish_reason"] for loop in found["loops"]] == ["length", None]
+    assert report(table([["output", "output.raw"], [FINE, LOOP]]), name="a.csv")["totals"]["problems"] == 1

@@ -48,6 +48,8 @@ class Record:
 
     line: int
     value: Any
+    path: str = ""
+    """Which row it is, in a JSON value that holds a whole table."""
 
 
 @dataclass(slots=True)
@@ -220,7 +222,7 @@ class Reader:
             case "json":
                 yield from _json_document(blocks)
             case table:
-                yield from _rows(blocks, self._find_header(head) or _first_row(head, table))
+                yield from _rows(blocks, self._find_header(head) or _first_row(head, table), nests=not self.has_field)
         yield from problems
 
     def _guess_format(self, name: str, head: str) -> Format:
@@ -277,6 +279,22 @@ _DECODER = json.JSONDecoder(strict=False)
 _PADDING = " \t\ufeff\0"
 
 
+def _records(line: int, value: Any) -> list[Record]:
+    """pandas' `to_json` writes a whole table as one object: by column, by row number, or as names and lists of cells."""
+    rows: dict[str, Any] = {}
+    if type(value) is dict and type(head := next(iter(value.values()), None)) is dict:
+        is_grid = all(type(part) is dict and part.keys() == head.keys() for part in value.values())
+        if is_grid and all(map(str.isdigit, value)):
+            rows = value
+        elif is_grid and all(map(str.isdigit, head)):
+            rows = {number: {name: column[number] for name, column in value.items()} for number in head}
+    elif type(value) is dict and "columns" in value and value.keys() <= {"columns", "index", "data"}:
+        with suppress(KeyError, TypeError, ValueError):
+            names = [str(name) for name in value["columns"]]
+            rows = {f"data.{at}": dict(zip(names, cells, strict=True)) for at, cells in enumerate(value["data"])}
+    return [Record(line, row, path) for path, row in rows.items()] if rows else [Record(line, value)]
+
+
 def _json_lines(blocks: Iterator[str]) -> Iterator[Record | Problem]:
     for number, line in enumerate(_lines(blocks), 1):
         if line is None:
@@ -294,7 +312,7 @@ def _json_lines(blocks: Iterator[str]) -> Iterator[Record | Problem]:
             except RecursionError:
                 yield Problem(TOO_DEEP, number)
             else:
-                yield Record(number, value)
+                yield from _records(number, value)
 
 
 # Python's `json.dump` writes both of these, and ijson refuses them. Only a key can end in a letter and a bare quote.
@@ -345,7 +363,7 @@ def _json_document(blocks: Iterator[str]) -> Iterator[Record | Problem]:
                 depth -= 1
             if not depth:
                 length = 0
-                yield Record(start, builder.value)
+                yield from _records(start, builder.value)
         events.clear()
         if failure:
             with suppress(ijson.JSONError, ValueError, SystemError, ArithmeticError):
@@ -424,7 +442,22 @@ def _starts_a_table(header: _Header, head: str) -> bool:
     return len(row) == len(names) or (len(row) < len(names) and lines.tell() == BLOCK)
 
 
-def _rows(blocks: Iterator[str], header: _Header) -> Iterator[Record | Problem]:
+def _nested(row: dict[str, Any]) -> dict[str, Any]:
+    """pandas' `json_normalize` spreads an object over columns such as `outputs.generations`."""
+    for name in [name for name in row if "." in name]:
+        *parents, last = name.split(".")
+        holder: Any = row
+        for parent in parents if row[name] else ():
+            if isinstance(holder, dict):
+                holder[parent] = holder.get(parent) or {}
+                holder = holder[parent]
+        # A column stays as it is if another has a value in its place.
+        if isinstance(holder, dict) and not (row[name] and holder.get(last)) and (cell := row.pop(name)):
+            holder[last] = cell
+    return row
+
+
+def _rows(blocks: Iterator[str], header: _Header, *, nests: bool) -> Iterator[Record | Problem]:
     length = 0
 
     def bounded_lines() -> Iterator[str]:
@@ -466,6 +499,7 @@ def _rows(blocks: Iterator[str], header: _Header) -> Iterator[Record | Problem]:
             elif (
                 column_name(cells[0][:_LONGEST_TITLE]) != header.names[0] or [*map(column_name, cells)] != header.names
             ):
-                yield Record(line, dict(zip(names, cells, strict=False)))
+                row = dict(zip(names, cells, strict=False))
+                yield Record(line, _nested(row) if nests else row)
     finally:
         csv.field_size_limit(earlier_limit)

@@ -105,7 +105,7 @@ class Records:
 
     def read(self, record: Record) -> list[Item]:
         try:
-            return self._read(record.value, Context(record.line))
+            return self._read(record.value, record.path, Context(record.line))
         except RecursionError:
             return [Problem(TOO_DEEP, record.line)]
         except MALFORMED:
@@ -115,8 +115,8 @@ class Records:
         for conversation in self._conversations.values():
             yield from conversation.end_turn()
 
-    def _read(self, record: Any, context: Context) -> list[Item]:
-        value, path = record, self._field or ""
+    def _read(self, record: Any, path: str, context: Context) -> list[Item]:
+        value, path = record, join(path, self._field) if self._field else path
         if self._field is not None and not (self._field == "output" and _is_saved(record)):
             try:
                 value, context = _select(record, self._field, context)
@@ -538,7 +538,12 @@ def _walk_run(run: Json, kind: str, path: str, context: Context) -> Iterator[Ite
 def _output_tokens(run: Json) -> str:
     usage = decoded(first(run, "usageDetails", "usage_details", "usage"))
     counts = usage if isinstance(usage, dict) else {}
-    return str(first(counts, "output", "completion_tokens") or first(run, "completion_tokens", "completionTokens") or 0)
+    return _count(first(counts, "output", "completion_tokens") or first(run, "completion_tokens", "completionTokens"))
+
+
+def _count(value: object) -> str:
+    """pandas writes whole numbers as `11.0` in a column that has gaps."""
+    return str(value or 0).removesuffix(".0")
 
 
 def _lacks_output(run: Json, output_key: str) -> bool:
@@ -551,4 +556,4 @@ def _ending_by_count(run: Json) -> str | None:
     settings = decoded(first(run, "modelParameters", "model_parameters"))
     names = ("max_tokens", "max_completion_tokens", "max_output_tokens")
     limit = first(settings, *names) if isinstance(settings, dict) else None
-    return "length" if limit and str(limit) == _output_tokens(run) else None
+    return "length" if limit and _count(limit) == _output_tokens(run) else None
