@@ -280,7 +280,7 @@ _PADDING = " \t\ufeff\0"
 
 
 def _records(line: int, value: Any) -> list[Record]:
-    """pandas' `to_json` writes a whole table as one object: by column, by row number, or as names and lists of cells."""
+    """pandas' `to_json` writes a whole table as one object: by column, by row number, or as lists of cells."""
     rows: dict[str, Any] = {}
     if type(value) is dict and type(head := next(iter(value.values()), None)) is dict:
         is_grid = all(type(part) is dict and part.keys() == head.keys() for part in value.values())

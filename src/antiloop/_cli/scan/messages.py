@@ -132,7 +132,7 @@ def decoded(value: Any) -> Any:
     if isinstance(value, str) and (start := _STRUCTURE.match(value)):
         with suppress(*MALFORMED, SyntaxError, MemoryError):
             if start["repr"] and len(value) <= _LONGEST_REPR:
-                return _from_repr(ast.parse(value.strip(), mode="eval").body)
+                return json.loads(json.dumps(_from_repr(ast.parse(value.strip(), mode="eval").body), default=str))
             return json.loads(value, strict=False)
     return value
 
@@ -148,8 +148,8 @@ def _from_repr(node: ast.expr | None) -> Any:
             return {"type": kind, **{str(field.arg): _from_repr(field.value) for field in fields}}
         case ast.Call(_, [value], []):  # Such as `UUID('...')`.
             return _from_repr(value)
-        case ast.Constant(value) if isinstance(value, str | int | float | None):
-            return value
+        case ast.Constant() | ast.UnaryOp(operand=ast.Constant()):
+            return ast.literal_eval(node)
     return node and ast.unparse(node)
 
 
