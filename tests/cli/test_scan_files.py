@@ -10,7 +10,7 @@ import pytest
 
 from antiloop._cli import main
 from antiloop._cli.scan import files
-from tests.cli.test_scan import FINE, LOOP, ROWS, assistant, found_in, lines, lines_of, table
+from tests.cli.test_scan import CALL, FINE, LOOP, ROWS, assistant, chat, found_in, lines, lines_of, table
 from tests.cli.test_scan import report as report
 from tests.cli.test_scan import scan as scan
 
@@ -276,3 +276,14 @@ def test_dotted_columns_are_the_fields_of_an_object(report):
     assert found_in(found) == [("output.text", "text"), ("output", "text")]
     assert [loop["finish_reason"] for loop in found["loops"]] == ["length", None]
     assert report(table([["output", "output.raw"], [FINE, LOOP]]), name="a.csv")["totals"]["problems"] == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "found"),
+    [
+        ({"response.choices": chat(assistant(LOOP))["choices"]}, ("response.choices.0", "text")),
+        ({"type": "ai", "data.content": "", "data.tool_calls": [CALL]}, ("", "tool_args")),
+    ],
+)
+def test_lists_in_dotted_columns(report, row, found):
+    assert found_in(report(table([row]), name="a.csv")) == [found]

@@ -150,8 +150,9 @@ def test_a_langfuse_generation_that_used_all_its_tokens_was_capped(report):
         ("chain", ["", *tokens(LOOP), None]),
         ("chain", list("もう一度確認します。" * 200)),
         (None, tokens(LOOP)),
+        (None, [word + " " for word in LOOP.split()]),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_a_traced_generator_yielded_is_one_answer(report, kind, pieces):
     found = report(lines(run(kind, {"output": pieces}) if kind else {"outputs": {"output": pieces}}))

@@ -222,7 +222,7 @@ class Reader:
             case "json":
                 yield from _json_document(blocks)
             case table:
-                yield from _rows(blocks, self._find_header(head) or _first_row(head, table), nests=not self.has_field)
+                yield from _rows(blocks, self._find_header(head) or _first_row(head, table))
         yield from problems
 
     def _guess_format(self, name: str, head: str) -> Format:
@@ -442,22 +442,7 @@ def _starts_a_table(header: _Header, head: str) -> bool:
     return len(row) == len(names) or (len(row) < len(names) and lines.tell() == BLOCK)
 
 
-def _nested(row: dict[str, Any]) -> dict[str, Any]:
-    """pandas' `json_normalize` spreads an object over columns such as `outputs.generations`."""
-    for name in [name for name in row if "." in name]:
-        *parents, last = name.split(".")
-        holder: Any = row
-        for parent in parents if row[name] else ():
-            if isinstance(holder, dict):
-                holder[parent] = holder.get(parent) or {}
-                holder = holder[parent]
-        # A column stays as it is if another has a value in its place.
-        if isinstance(holder, dict) and not (row[name] and holder.get(last)) and (cell := row.pop(name)):
-            holder[last] = cell
-    return row
-
-
-def _rows(blocks: Iterator[str], header: _Header, *, nests: bool) -> Iterator[Record | Problem]:
+def _rows(blocks: Iterator[str], header: _Header) -> Iterator[Record | Problem]:
     length = 0
 
     def bounded_lines() -> Iterator[str]:
@@ -499,7 +484,6 @@ def _rows(blocks: Iterator[str], header: _Header, *, nests: bool) -> Iterator[Re
             elif (
                 column_name(cells[0][:_LONGEST_TITLE]) != header.names[0] or [*map(column_name, cells)] != header.names
             ):
-                row = dict(zip(names, cells, strict=False))
-                yield Record(line, _nested(row) if nests else row)
+                yield Record(line, dict(zip(names, cells, strict=False)))
     finally:
         csv.field_size_limit(earlier_limit)

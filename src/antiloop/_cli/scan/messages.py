@@ -180,9 +180,13 @@ def unwrapped(value: Json) -> Json:
     if "type" in value:
         for key in ("data", "message"):
             fields = decoded(value.get(key)) if _role(value["type"]) and key == "data" else value.get(key)
-            if isinstance(fields, dict) and "content" in fields and (_role(value["type"]) or "role" in fields):
+            if isinstance(fields, dict) and _has_body(fields) and (_role(value["type"]) or "role" in fields):
                 return {**fields, "type": value["type"]} if _role(value["type"]) else fields
     return value
+
+
+def _has_body(fields: Json) -> bool:
+    return "content" in fields or "tool_calls" in fields
 
 
 def _role(name: object) -> str | None:
@@ -204,7 +208,7 @@ def as_message(value: Any) -> Json | None:
         if _CALL_ITEM.fullmatch(kind) or (kind in _BLOCKS and not first(value, *_ANSWER_KEYS)):
             return {"role": "assistant", "content": [value], "is_part": True}
     named = value.get("role") or ("value" in value and value.get("from"))
-    role = _role(named) if named else _role(kind) if "content" in value else None
+    role = _role(named) if named else _role(kind) if _has_body(value) else None
     if role == "tool":
         return {**value, "role": role, "content": first(value, *_CONTENT_KEYS, "output") or ""}
     is_speaker = isinstance(named, str) and "content" in value

@@ -124,6 +124,8 @@ class Records:
                 return [Problem(f"no field {self._field!r}{_keys(record)}", context.line)]
             if value in (None, ""):
                 return []
+        elif isinstance(value, dict) and "." in "".join(value):
+            value = _nested(value)
         if isinstance(value, dict) and not _run_kind(value) and (message := as_message(value)):
             return self._add_message(message, path, record, context)
         found = list(_walk(value, path, context))
@@ -147,6 +149,26 @@ class Records:
             if len(self._conversations) > _OPEN_SESSIONS:
                 found += self._conversations.pop(next(iter(self._conversations))).end_turn()
         return [*found, *conversation.add([(message, path)], context.line, context.ending)]
+
+
+def _nested(row: Json) -> Json:
+    """pandas' `json_normalize` spreads an object over columns such as `outputs.generations`."""
+    nested = {name: cell for name, cell in row.items() if "." not in name}
+    for name, cell in row.items():
+        if "." in name and cell:
+            *parents, last = name.split(".")
+            holder = nested
+            for parent in parents:
+                if not isinstance(holder.get(parent) or {}, dict):
+                    break
+                holder[parent] = holder.get(parent) or {}
+                holder = holder[parent]
+            else:
+                if not holder.get(last):
+                    holder[last] = decoded(cell) if str(cell).startswith(("[]", "[{'", "[[{'")) else cell
+                    continue
+            nested[name] = cell  # Another column has a value in its place.
+    return nested
 
 
 def _select(value: Any, path: str, context: Context) -> tuple[Any, Context]:
@@ -216,7 +238,7 @@ def _is_streamed(items: list[Any], context: Context) -> bool:
         return False
     are_short = sum(map(len, pieces)) < CHUNK_LENGTH * len(pieces)
     # Tokens carry the spaces between words, except in scripts that have none.
-    are_spaced = len({piece == piece.strip() for piece in pieces}) > 1
+    are_spaced = len({piece == piece.strip() for piece in pieces}) > 1 or pieces[0].endswith(" ")
     is_likely = context.trace is not None and (context.standing == "output" or not "".join(pieces).isascii())
     return are_short + are_spaced + is_likely > 1
 
