@@ -287,3 +287,8 @@ def test_dotted_columns_are_the_fields_of_an_object(report):
 )
 def test_lists_in_dotted_columns(report, row, found):
     assert found_in(report(table([row]), name="a.csv")) == [found]
+
+
+def test_a_space_after_each_comma_is_no_part_of_the_cell(report):
+    found = report(f'trace_id, run_type, outputs\nt, tool, "{LOOP}"\nt, llm, {FINE}\n', name="a.csv")
+    assert (found_in(found), found["totals"]["chars"]) == ([], len(FINE))

@@ -410,6 +410,8 @@ class _Header:
     line: int
     delimiter: str
     names: list[str]
+    is_spaced: bool
+    """Whether a space follows each delimiter, and so is no part of the cell."""
 
 
 def column_name(title: str) -> str:
@@ -420,7 +422,9 @@ def column_name(title: str) -> str:
 def _split_header(line: str, number: int, delimiters: str) -> _Header:
     splits = {delimiter: next(csv.reader([line[:BLOCK]], delimiter=delimiter)) for delimiter in delimiters}
     delimiter = max(splits, key=lambda delimiter: len(splits[delimiter]))
-    return _Header(number, delimiter, [column_name(title) for title in splits[delimiter]])
+    titles = splits[delimiter]
+    is_spaced = len(titles) > 1 and all(title.startswith(" ") for title in titles[1:])
+    return _Header(number, delimiter, [column_name(title) for title in titles], is_spaced)
 
 
 def _first_row(head: str, table: Format) -> _Header:
@@ -455,11 +459,10 @@ def _rows(blocks: Iterator[str], header: _Header) -> Iterator[Record | Problem]:
     names: dict[str, None] = {}
     for index, name in enumerate(header.names, 1):
         names[f"{name}_{index}" if name in names else name] = None
-    if len(names) == 1:
-        # With one column a comma separates nothing, and people do not quote it.
-        header = _Header(header.line, "\x1f", header.names)
+    # With one column a comma separates nothing, and people do not quote it.
+    delimiter = "\x1f" if len(names) == 1 else header.delimiter
     # Without `strict`, a quote that is never closed would swallow the following rows unnoticed.
-    rows = csv.reader(bounded_lines(), delimiter=header.delimiter, strict=True)
+    rows = csv.reader(bounded_lines(), delimiter=delimiter, skipinitialspace=header.is_spaced, strict=True)
     earlier_limit = csv.field_size_limit(RECORD_LIMIT)
     try:
         while True:
