@@ -212,9 +212,7 @@ def as_message(value: Any) -> Json | None:
     if role == "tool":
         return {**value, "role": role, "content": first(value, *_CONTENT_KEYS, "output") or ""}
     is_speaker = isinstance(named, str) and "content" in value
-    if not (role or is_speaker) or first(value, *_ANSWER_KEYS):
-        return None
-    if _BODY_KEYS.isdisjoint(value):
+    if not (role or is_speaker) or first(value, *_ANSWER_KEYS) or _BODY_KEYS.isdisjoint(value):
         return None
     is_part = kind == "message" and "stop_reason" not in value
     return {**value, "role": role or "other", "content": first(value, *_CONTENT_KEYS), "is_part": is_part}
@@ -391,10 +389,10 @@ def _read_block(block: Any, sink: _Collector, *, with_calls: bool) -> None:
         if not call:
             GEMINI.read({"candidates": [{"content": {"parts": [block]}}]}, sink)
             return
-        item = {"type": kind if kind.endswith("_call") else "function_call", "arguments": call.get("args"), **call}
+        item = {"arguments": call.get("args"), **call, "type": kind if kind.endswith("_call") else "function_call"}
         item |= {"id": first(call, "call_id", "id", "toolUseId", "toolCallId"), "name": first(call, "name", "toolName")}
         ending = sink.ending
-        RESPONSES.read({"output": [item if kind.endswith("_call") else {**item, "type": "function_call"}]}, sink)
+        RESPONSES.read({"output": [item]}, sink)
         sink.ending = ending
     elif not kind and isinstance(block.get("text"), str):
         sink.add("reasoning" if block.get("thought") else "text", block["text"])

@@ -263,7 +263,7 @@ def _walk_list(items: list[Any], path: str, context: Context, is_named: bool) ->
     conversation = None
     parts: list[tuple[Json, str]] = []
     for index, item in enumerate(items):
-        if isinstance(item, str) and as_message(structure := decoded(item)) and isinstance(structure, dict):
+        if isinstance(item, str) and isinstance(structure := decoded(item), dict) and as_message(structure):
             item = structure
         is_run = isinstance(item, dict) and _run_kind(item)
         message = None if is_run else as_message(item)
@@ -383,7 +383,7 @@ def _walk_fields(value: Json, path: str, context: Context, is_named: bool, own: 
             groups.append(_walk_other(key, item, place, inner, is_named))
     groups += [list(_walk(value[key], join(path, key), inner)) for key in keys]
     found = groups[0] if len(groups) == 1 else _without_copies(groups, value, context.trace)
-    has_answer = keys or any(not isinstance(item, Answer) or item.context.standing != "doubtful" for item in found)
+    has_answer = keys or not all(map(_is_doubtful, found))
     if has_answer or not is_named or not path or context.standing == "doubtful" or holds_messages(value):
         yield from found
     elif context.trace is None:
