@@ -48,6 +48,8 @@ class Record:
 
     line: int
     value: Any
+    path: str = ""
+    """Which row it is, in a JSON value that holds a whole table."""
 
 
 @dataclass(slots=True)
@@ -277,6 +279,22 @@ _DECODER = json.JSONDecoder(strict=False)
 _PADDING = " \t\ufeff\0"
 
 
+def _records(line: int, value: Any) -> list[Record]:
+    """pandas' `to_json` writes a whole table as one object: by column, by row number, or as lists of cells."""
+    rows: dict[str, Any] = {}
+    if type(value) is dict and type(head := next(iter(value.values()), None)) is dict:
+        is_grid = all(type(part) is dict and part.keys() == head.keys() for part in value.values())
+        if is_grid and all(map(str.isdigit, value)):
+            rows = value
+        elif is_grid and all(map(str.isdigit, head)):
+            rows = {number: {name: column[number] for name, column in value.items()} for number in head}
+    elif type(value) is dict and "columns" in value and value.keys() <= {"columns", "index", "data"}:
+        with suppress(KeyError, TypeError, ValueError):
+            names = [str(name) for name in value["columns"]]
+            rows = {f"data.{at}": dict(zip(names, cells, strict=True)) for at, cells in enumerate(value["data"])}
+    return [Record(line, row, path) for path, row in rows.items()] if rows else [Record(line, value)]
+
+
 def _json_lines(blocks: Iterator[str]) -> Iterator[Record | Problem]:
     for number, line in enumerate(_lines(blocks), 1):
         if line is None:
@@ -294,7 +312,7 @@ def _json_lines(blocks: Iterator[str]) -> Iterator[Record | Problem]:
             except RecursionError:
                 yield Problem(TOO_DEEP, number)
             else:
-                yield Record(number, value)
+                yield from _records(number, value)
 
 
 # Python's `json.dump` writes both of these, and ijson refuses them. Only a key can end in a letter and a bare quote.
@@ -345,7 +363,7 @@ def _json_document(blocks: Iterator[str]) -> Iterator[Record | Problem]:
                 depth -= 1
             if not depth:
                 length = 0
-                yield Record(start, builder.value)
+                yield from _records(start, builder.value)
         events.clear()
         if failure:
             with suppress(ijson.JSONError, ValueError, SystemError, ArithmeticError):
@@ -392,6 +410,8 @@ class _Header:
     line: int
     delimiter: str
     names: list[str]
+    is_spaced: bool
+    """Whether a space follows each delimiter, and so is no part of the cell."""
 
 
 def column_name(title: str) -> str:
@@ -402,7 +422,9 @@ def column_name(title: str) -> str:
 def _split_header(line: str, number: int, delimiters: str) -> _Header:
     splits = {delimiter: next(csv.reader([line[:BLOCK]], delimiter=delimiter)) for delimiter in delimiters}
     delimiter = max(splits, key=lambda delimiter: len(splits[delimiter]))
-    return _Header(number, delimiter, [column_name(title) for title in splits[delimiter]])
+    titles = splits[delimiter]
+    is_spaced = len(titles) > 1 and all(title.startswith(" ") for title in titles[1:])
+    return _Header(number, delimiter, [column_name(title) for title in titles], is_spaced)
 
 
 def _first_row(head: str, table: Format) -> _Header:
@@ -437,11 +459,10 @@ def _rows(blocks: Iterator[str], header: _Header) -> Iterator[Record | Problem]:
     names: dict[str, None] = {}
     for index, name in enumerate(header.names, 1):
         names[f"{name}_{index}" if name in names else name] = None
-    if len(names) == 1:
-        # With one column a comma separates nothing, and people do not quote it.
-        header = _Header(header.line, "\x1f", header.names)
+    # With one column a comma separates nothing, and people do not quote it.
+    delimiter = "\x1f" if len(names) == 1 else header.delimiter
     # Without `strict`, a quote that is never closed would swallow the following rows unnoticed.
-    rows = csv.reader(bounded_lines(), delimiter=header.delimiter, strict=True)
+    rows = csv.reader(bounded_lines(), delimiter=delimiter, skipinitialspace=header.is_spaced, strict=True)
     earlier_limit = csv.field_size_limit(RECORD_LIMIT)
     try:
         while True:

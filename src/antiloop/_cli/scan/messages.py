@@ -9,6 +9,7 @@ import ast
 import json
 import re
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -23,6 +24,19 @@ Standing = Literal["output", "copy", "doubtful", "input"]
 the log too. A `doubtful` one is not known to be a model's, and is only mentioned if it loops."""
 
 CHUNK = "a single chunk of a stream cannot show a loop; log whole responses"
+CHUNK_LENGTH = 40
+"""A chunk of a stream is usually shorter than this."""
+
+
+@dataclass(slots=True)
+class Run:
+    """A traced run, or an observation."""
+
+    id: str | None
+    parent: str | None
+    path: str
+    is_inner: bool
+    """Whether it is a part of a trace, which may be a tool or a search under another name."""
 
 
 @dataclass(slots=True)
@@ -35,12 +49,11 @@ class Context:
     """The finish reason."""
     standing: Standing = "output"
     trace: str | None = None
-    is_inner: bool = False
-    """Whether it is from a part of a trace, which may be a tool or a search under another name."""
+    run: Run | None = None
 
     def but(self, **changes: Any) -> "Context":
         """`dataclasses.replace` takes longer than it does to scan a short answer."""
-        changed = Context(self.line, self.prompt, self.ending, self.standing, self.trace, self.is_inner)
+        changed = Context(self.line, self.prompt, self.ending, self.standing, self.trace, self.run)
         for name, value in changes.items():
             setattr(changed, name, value)
         return changed
@@ -106,22 +119,38 @@ def first(value: Json, *names: str) -> Any:
     return next(filter(None, map(value.get, names)), None)
 
 
-def _name(value: object) -> str | None:
+def name_of(value: object) -> str | None:
     return str(value) if isinstance(value, str | int) and value != "" else None
 
 
 _LONGEST_REPR = 1_000_000
+_STRUCTURE = re.compile(r"\s*(?:(?P<repr>[\[(]*(?:\{'|[A-Z]\w*\(\w+=))|[\[{])")
 
 
 def decoded(value: Any) -> Any:
     """Tables and exports keep structures as JSON text, and pandas as Python's `repr`. Other text stays as it is."""
-    if isinstance(value, str) and (start := value[:20].lstrip())[:1] in ("{", "["):
-        try:
-            is_repr = start.lstrip("[").startswith("{'") and len(value) <= _LONGEST_REPR
-            return json.loads(json.dumps(ast.literal_eval(value)) if is_repr else value, strict=False)
-        except (*MALFORMED, SyntaxError, MemoryError):
-            pass
+    if isinstance(value, str) and (start := _STRUCTURE.match(value)):
+        with suppress(*MALFORMED, SyntaxError, MemoryError):
+            if start["repr"] and len(value) <= _LONGEST_REPR:
+                return json.loads(json.dumps(_from_repr(ast.parse(value.strip(), mode="eval").body), default=str))
+            return json.loads(value, strict=False)
     return value
+
+
+def _from_repr(node: ast.expr | None) -> Any:
+    """Nothing is run. An object such as `AIMessage(content='Hi')` becomes its fields, with its class as their type."""
+    match node:
+        case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+            return [_from_repr(item) for item in items]
+        case ast.Dict(keys, values):
+            return {str(_from_repr(key)): _from_repr(value) for key, value in zip(keys, values, strict=True)}
+        case ast.Call(ast.Name(kind), [], fields):
+            return {"type": kind, **{str(field.arg): _from_repr(field.value) for field in fields}}
+        case ast.Call(_, [value], []):  # Such as `UUID('...')`.
+            return _from_repr(value)
+        case ast.Constant() | ast.UnaryOp(operand=ast.Constant()):
+            return ast.literal_eval(node)
+    return node and ast.unparse(node)
 
 
 # Messages
@@ -150,10 +179,14 @@ def unwrapped(value: Json) -> Json:
         return {"type": kind, **fields}
     if "type" in value:
         for key in ("data", "message"):
-            fields = value.get(key)
-            if isinstance(fields, dict) and "content" in fields and (_role(value["type"]) or "role" in fields):
+            fields = decoded(value.get(key)) if _role(value["type"]) and key == "data" else value.get(key)
+            if isinstance(fields, dict) and _has_body(fields) and (_role(value["type"]) or "role" in fields):
                 return {**fields, "type": value["type"]} if _role(value["type"]) else fields
     return value
+
+
+def _has_body(fields: Json) -> bool:
+    return "content" in fields or "tool_calls" in fields
 
 
 def _role(name: object) -> str | None:
@@ -175,13 +208,11 @@ def as_message(value: Any) -> Json | None:
         if _CALL_ITEM.fullmatch(kind) or (kind in _BLOCKS and not first(value, *_ANSWER_KEYS)):
             return {"role": "assistant", "content": [value], "is_part": True}
     named = value.get("role") or ("value" in value and value.get("from"))
-    role = _role(named) if named else _role(kind) if "content" in value else None
+    role = _role(named) if named else _role(kind) if _has_body(value) else None
     if role == "tool":
         return {**value, "role": role, "content": first(value, *_CONTENT_KEYS, "output") or ""}
     is_speaker = isinstance(named, str) and "content" in value
-    if not (role or is_speaker) or first(value, *_ANSWER_KEYS):
-        return None
-    if _BODY_KEYS.isdisjoint(value):
+    if not (role or is_speaker) or first(value, *_ANSWER_KEYS) or _BODY_KEYS.isdisjoint(value):
         return None
     is_part = kind == "message" and "stop_reason" not in value
     return {**value, "role": role or "other", "content": first(value, *_CONTENT_KEYS), "is_part": is_part}
@@ -194,7 +225,8 @@ def ending_of(value: Json) -> str | None:
     for place in (value, *(decoded(value.get(key)) for key in _ENDING_HOLDERS)):
         if isinstance(place, dict):
             details = place.get("incomplete_details")
-            reason = first(place, *_ENDING_KEYS) or (isinstance(details, dict) and details.get("reason"))
+            # Beside these details, LangChain's finish reason says only "incomplete".
+            reason = (isinstance(details, dict) and details.get("reason")) or first(place, *_ENDING_KEYS)
             if isinstance(reason, str) and reason.strip().lower() not in _NO_ENDING:
                 return reason.strip()
     return None
@@ -268,11 +300,11 @@ class _Collector:
             self.pieces += 1
 
     def add_arguments(self, index: Hashable, text: str, tool: Any, call_id: Any, choice: Hashable = 0) -> None:
-        self.outputs.append(Output(self.path, text, "tool_args", _name(tool), _name(call_id)))
+        self.outputs.append(Output(self.path, text, "tool_args", name_of(tool), name_of(call_id)))
         self.pieces += 1
 
     def end(self, reason: str | None, choice: Hashable = 0) -> None:
-        self.ending = _name(reason)
+        self.ending = name_of(reason)
 
     def note_hosted_tool(self) -> None: ...
 
@@ -283,7 +315,7 @@ class _Collector:
     def answers(self, context: Context, message_id: object = None) -> list[Answer]:
         for output, pieces in self._texts.values():
             output.text = "".join(pieces)
-        answer = Answer(context, self.outputs, self.ending or context.ending, _name(message_id))
+        answer = Answer(context, self.outputs, self.ending or context.ending, name_of(message_id))
         if self.unread and context.standing != "input":
             return [answer, Answer(context.but(standing="doubtful"), self.unread)]
         return [answer]
@@ -321,16 +353,19 @@ def malformed(path: str, context: Context) -> Problem:
 
 def _read_logged_message(message: Json, sink: _Collector) -> None:
     """Tool calls may be saved in up to three places of one message, and only the first that has any is read."""
-    content, extra = message["content"], message.get("additional_kwargs") or {}
-    calls = [*(decoded(message.get("tool_calls")) or ()), *(message.get("invalid_tool_calls") or ())]
+    content, extra = message["content"], decoded(message.get("additional_kwargs")) or {}
+    calls = [call for key in ("tool_calls", "invalid_tool_calls") for call in decoded(message.get(key)) or ()]
+    chunks = decoded(message.get("tool_call_chunks")) or None
+    # In a table that pandas wrote, a list of blocks is text too.
+    if isinstance(content, str) and content.startswith("[{'") and isinstance(message.get("additional_kwargs"), str):
+        content = decoded(content)
     before = len(sink.outputs)
     chat.read_message({**extra, **message, "content": None, "tool_calls": None, "function_call": None}, sink)
     if isinstance(content, str):
         sink.add("text", content)
     for block in [] if isinstance(content, str | None) else content if isinstance(content, list) else [content]:
         _read_block(block, sink, with_calls=not calls)
-    if message.get("tool_call_chunks") or any("args" in call for call in calls):
-        chunks = message.get("tool_call_chunks") or None
+    if chunks or any("args" in call for call in calls):
         fields = {"type": "ai", "content": "", "additional_kwargs": {}, "response_metadata": {}}
         langchain.read_message(SimpleNamespace(**fields, tool_calls=calls, tool_call_chunks=chunks), sink)
     elif calls or not any(output.channel == "tool_args" for output in sink.outputs[before:]):
@@ -354,10 +389,10 @@ def _read_block(block: Any, sink: _Collector, *, with_calls: bool) -> None:
         if not call:
             GEMINI.read({"candidates": [{"content": {"parts": [block]}}]}, sink)
             return
-        item = {"type": kind if kind.endswith("_call") else "function_call", "arguments": call.get("args"), **call}
+        item = {"arguments": call.get("args"), **call, "type": kind if kind.endswith("_call") else "function_call"}
         item |= {"id": first(call, "call_id", "id", "toolUseId", "toolCallId"), "name": first(call, "name", "toolName")}
         ending = sink.ending
-        RESPONSES.read({"output": [item if kind.endswith("_call") else {**item, "type": "function_call"}]}, sink)
+        RESPONSES.read({"output": [item]}, sink)
         sink.ending = ending
     elif not kind and isinstance(block.get("text"), str):
         sink.add("reasoning" if block.get("thought") else "text", block["text"])
@@ -379,7 +414,7 @@ def _result_in(block: Json) -> tuple[str | None, Any]:
     """The id of the call that a result block answers, and the result."""
     block = first(block, "functionResponse", "function_response", "toolResult") or block
     call_id = first(block, "tool_use_id", "call_id", "toolUseId", "toolCallId", "id")
-    return _name(call_id), first(block, "content", "output", "response", "result") or ""
+    return name_of(call_id), first(block, "content", "output", "response", "result") or ""
 
 
 # Conversations
@@ -387,7 +422,6 @@ def _result_in(block: Json) -> tuple[str | None, Any]:
 _PROMPT_KEPT = 250_000
 """Characters of a conversation that count as the prompt, going back from the answer."""
 _STEPS_KEPT = 10_000
-_CHUNK_LENGTH = 40
 
 
 class Conversation:
@@ -424,11 +458,11 @@ class Conversation:
         answer, *unread = sink.answers(context, message.get("id"))
         if message.get("type") == "AIMessageChunk":
             # Chunks that have been added up keep their type, so it takes two in a row to show a stream.
-            is_short = sum(len(output.text) for output in answer.outputs) < _CHUNK_LENGTH
+            is_short = sum(len(output.text) for output in answer.outputs) < CHUNK_LENGTH
             if earlier_chunk and (is_short or earlier_chunk.get("id", 0) == (message.get("id") or 1)):
                 yield Problem(CHUNK, line)
             self._chunk = None if sink.ending or message.get("chunk_position") else message
-        self._add_calls(answer, _name(message.get("name")))
+        self._add_calls(answer, name_of(message.get("name")))
         if context.standing != "input":
             yield answer
             yield from unread
@@ -458,7 +492,7 @@ class Conversation:
         blocks = content if isinstance(content, list) else []
         results = [_result_in(block) for block in blocks if isinstance(block, dict) and _is_result(block)]
         if role == "tool" and not results:
-            results = [(_name(message.get("tool_call_id")), content)]
+            results = [(name_of(message.get("tool_call_id")), content)]
         for call_id, result in results:
             # Ollama and Gemini give no ids, and answer the calls in order.
             key = call_id if call_id in self._pending else next(iter(self._pending), None)

@@ -17,12 +17,14 @@ from typing import Any, get_args
 from antiloop._cli.scan.files import TOO_DEEP, Problem, Record, column_name
 from antiloop._cli.scan.messages import (
     CHUNK,
+    CHUNK_LENGTH,
     AgentStep,
     Answer,
     Context,
     Conversation,
     Found,
     Output,
+    Run,
     Turn,
     as_message,
     decoded,
@@ -34,6 +36,7 @@ from antiloop._cli.scan.messages import (
     join,
     logged_prompt,
     malformed,
+    name_of,
     read_response,
     text_answer,
     unwrapped,
@@ -57,6 +60,7 @@ _NOT_OUTPUT = re.compile(
     "input|prompt|expected|reference|gold|truth|example|tool|document|metadata|logprobs|usage|token|format|schema"
     "|^(extra|serialized|events?|scores|functions|context|request|intermediate_steps)$"
 )
+_MESSAGE_AS_STR = re.compile(r"""content=['"\[].* (additional_kwargs=\{|tool_call_id=)""")
 _KEYS_SHOWN = 200
 _LONGEST_LABEL = 200
 _SESSION_KEYS = ("session_id", "sessionId", "conversation_id", "thread_id", "chat_id")
@@ -101,7 +105,7 @@ class Records:
 
     def read(self, record: Record) -> list[Item]:
         try:
-            return self._read(record.value, Context(record.line))
+            return self._read(record.value, record.path, Context(record.line))
         except RecursionError:
             return [Problem(TOO_DEEP, record.line)]
         except MALFORMED:
@@ -111,8 +115,8 @@ class Records:
         for conversation in self._conversations.values():
             yield from conversation.end_turn()
 
-    def _read(self, record: Any, context: Context) -> list[Item]:
-        value, path = record, self._field or ""
+    def _read(self, record: Any, path: str, context: Context) -> list[Item]:
+        value, path = record, join(path, self._field) if self._field else path
         if self._field is not None and not (self._field == "output" and _is_saved(record)):
             try:
                 value, context = _select(record, self._field, context)
@@ -120,6 +124,8 @@ class Records:
                 return [Problem(f"no field {self._field!r}{_keys(record)}", context.line)]
             if value in (None, ""):
                 return []
+        elif isinstance(value, dict) and "." in "".join(value):
+            value = _nested(value)
         if isinstance(value, dict) and not _run_kind(value) and (message := as_message(value)):
             return self._add_message(message, path, record, context)
         found = list(_walk(value, path, context))
@@ -143,6 +149,26 @@ class Records:
             if len(self._conversations) > _OPEN_SESSIONS:
                 found += self._conversations.pop(next(iter(self._conversations))).end_turn()
         return [*found, *conversation.add([(message, path)], context.line, context.ending)]
+
+
+def _nested(row: Json) -> Json:
+    """pandas' `json_normalize` spreads an object over columns such as `outputs.generations`."""
+    nested = {name: cell for name, cell in row.items() if "." not in name}
+    for name, cell in row.items():
+        if "." in name and cell:
+            *parents, last = name.split(".")
+            holder = nested
+            for parent in parents:
+                if not isinstance(holder.get(parent) or {}, dict):
+                    break
+                holder[parent] = holder.get(parent) or {}
+                holder = holder[parent]
+            else:
+                if not holder.get(last):
+                    holder[last] = decoded(cell) if str(cell).startswith(("[]", "[{'", "[[{'")) else cell
+                    continue
+            nested[name] = cell  # Another column has a value in its place.
+    return nested
 
 
 def _select(value: Any, path: str, context: Context) -> tuple[Any, Context]:
@@ -187,13 +213,15 @@ def _with_surroundings(value: Json, context: Context, *, with_history: bool = Tr
     keys = () if _PROMPT_KEYS.isdisjoint(value) else (*_INPUT_KEYS, *_HISTORY_KEYS * with_history)
     given = [value[key] for key in keys if key in value]
     prompt = _Prompt(outer, given) if given else outer
-    return Context(context.line, prompt, ending, context.standing, context.trace, context.is_inner)
+    return Context(context.line, prompt, ending, context.standing, context.trace, context.run)
 
 
 def _walk(value: Any, path: str, context: Context, *, is_named: bool = True) -> Iterator[Item]:
     """Unless `is_named` says that an output is expected here, only what describes itself as one is taken."""
     if isinstance(value, dict):
         yield from _walk_object(value, path, context, is_named)
+    elif isinstance(value, list) and is_named and _is_streamed(value, context):
+        yield text_answer("".join(filter(None, value)), path, context)
     elif isinstance(value, list):
         yield from _walk_list(value, path, context, is_named)
     elif isinstance(value, str) and _holds_answer(structure := decoded(value)):
@@ -202,6 +230,17 @@ def _walk(value: Any, path: str, context: Context, *, is_named: bool = True) -> 
         yield text_answer(value, path, context)
     elif is_named and context.standing == "output":
         yield _unknown(value, path, context)
+
+
+def _is_streamed(items: list[Any], context: Context) -> bool:
+    """Whether texts are the pieces of one answer, as a traced generator leaves them, and not several answers."""
+    if not all(isinstance(item, str | None) for item in items) or len(pieces := list(filter(None, items))) < 2:
+        return False
+    are_short = sum(map(len, pieces)) < CHUNK_LENGTH * len(pieces)
+    # Tokens carry the spaces between words, except in scripts that have none.
+    are_spaced = len({piece == piece.strip() for piece in pieces}) > 1 or pieces[0].endswith(" ")
+    is_likely = context.trace is not None and (context.standing == "output" or not "".join(pieces).isascii())
+    return are_short + are_spaced + is_likely > 1
 
 
 def _holds_answer(value: Any) -> bool:
@@ -224,6 +263,8 @@ def _walk_list(items: list[Any], path: str, context: Context, is_named: bool) ->
     conversation = None
     parts: list[tuple[Json, str]] = []
     for index, item in enumerate(items):
+        if isinstance(item, str) and isinstance(structure := decoded(item), dict) and as_message(structure):
+            item = structure
         is_run = isinstance(item, dict) and _run_kind(item)
         message = None if is_run else as_message(item)
         # Elsewhere, a block of text says nothing of who wrote it.
@@ -238,6 +279,9 @@ def _walk_list(items: list[Any], path: str, context: Context, is_named: bool) ->
             parts.append((message, join(path, index)))
         elif context.standing == "input":
             yield from _walk_input(item, join(path, index), context)
+        elif is_named and isinstance(item, str) and _MESSAGE_AS_STR.match(item):
+            advice = "which does not say who wrote it; save messages with model_dump"
+            yield Problem(f"{join(path, index)} is the str() of a message, {advice}", context.line)
         elif is_named and isinstance(item, dict) and any(word in str(item.get("type")) for word in ("image", "file")):
             continue
         else:
@@ -339,7 +383,7 @@ def _walk_fields(value: Json, path: str, context: Context, is_named: bool, own: 
             groups.append(_walk_other(key, item, place, inner, is_named))
     groups += [list(_walk(value[key], join(path, key), inner)) for key in keys]
     found = groups[0] if len(groups) == 1 else _without_copies(groups, value, context.trace)
-    has_answer = keys or any(not isinstance(item, Answer) or item.context.standing != "doubtful" for item in found)
+    has_answer = keys or not all(map(_is_doubtful, found))
     if has_answer or not is_named or not path or context.standing == "doubtful" or holds_messages(value):
         yield from found
     elif context.trace is None:
@@ -454,6 +498,7 @@ _RUN_KINDS = {
     "tool": "tool",
 }
 _TRACE_KEYS = ("trace_id", "traceId")
+_PARENT_KEYS = ("parent_run_id", "parentObservationId", "parent_observation_id")
 _OBSERVATION_KEYS = frozenset({*_TRACE_KEYS, "startTime", "start_time", "parentObservationId", "modelParameters"})
 
 
@@ -482,10 +527,11 @@ def _walk_run(run: Json, kind: str, path: str, context: Context) -> Iterator[Ite
     given, output = decoded(_payload(run.get(input_key))), _payload(run.get(output_key))
     if kind != "model" or output_key == "outputs":
         output = decoded(output)
-    trace = first(run, *_TRACE_KEYS) or context.trace or first(run, "parent_run_id", "id", "run_id")
-    trace = str(trace or f"{id(run)}:{context.line}:{run.get('start_time')}")
+    own, parent = name_of(first(run, "id", "run_id")), name_of(first(run, *_PARENT_KEYS))
+    known_trace = first(run, *_TRACE_KEYS) or context.trace or parent
+    trace = str(known_trace or own or f"{id(run)}:{context.line}:{run.get('start_time')}")
     outer = Context(context.line, standing="output" if kind == "model" else "copy", trace=trace)
-    outer.is_inner = bool(run.get("parent_run_id") or run.get("type"))
+    outer.run = Run(own, parent, path, is_inner=bool(parent or run.get("type")))
     # A model is given its messages, and not the settings beside them.
     is_request = kind == "model" and isinstance(given, dict) and not _PROMPT_KEYS.isdisjoint(given)
     inner = _with_surroundings(given if is_request else {"input": given}, outer)
@@ -500,7 +546,9 @@ def _walk_run(run: Json, kind: str, path: str, context: Context) -> Iterator[Ite
         )
         yield ToolRun(outer, str(first(run, "start_time", "startTime") or ""), step)
     elif kind != "other":
-        yield from _walk_input(given, join(path, input_key), outer)
+        # Model calls that name no trace may still be one agent's, and then their inputs repeat its steps.
+        is_loose = kind == "model" and not known_trace
+        yield from _walk_input(given, join(path, input_key), outer.but(trace=None) if is_loose else outer)
         if output:
             yield from _walk(output, join(path, output_key), inner)
         elif kind == "model" and not failure and _lacks_output(run, output_key):
@@ -512,7 +560,12 @@ def _walk_run(run: Json, kind: str, path: str, context: Context) -> Iterator[Ite
 def _output_tokens(run: Json) -> str:
     usage = decoded(first(run, "usageDetails", "usage_details", "usage"))
     counts = usage if isinstance(usage, dict) else {}
-    return str(first(counts, "output", "completion_tokens") or first(run, "completion_tokens", "completionTokens") or 0)
+    return _count(first(counts, "output", "completion_tokens") or first(run, "completion_tokens", "completionTokens"))
+
+
+def _count(value: object) -> str:
+    """pandas writes whole numbers as `11.0` in a column that has gaps."""
+    return str(value or 0).removesuffix(".0")
 
 
 def _lacks_output(run: Json, output_key: str) -> bool:
@@ -525,4 +578,4 @@ def _ending_by_count(run: Json) -> str | None:
     settings = decoded(first(run, "modelParameters", "model_parameters"))
     names = ("max_tokens", "max_completion_tokens", "max_output_tokens")
     limit = first(settings, *names) if isinstance(settings, dict) else None
-    return "length" if limit and str(limit) == _output_tokens(run) else None
+    return "length" if limit and _count(limit) == _output_tokens(run) else None
