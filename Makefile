@@ -9,8 +9,9 @@ PIP = $(BIN)/python -m pip install --quiet
 demo: $(VENV)/.product
 	@$(BIN)/antiloop demo $(ARGS)
 
+# Many tests wait on sockets, so three workers are quicker than two even on two cores.
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest --numprocesses 3 $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.group-lint
 	$(BIN)/ruff check .

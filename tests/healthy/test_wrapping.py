@@ -42,7 +42,9 @@ def configurable(request, server):
     if request.param == "alternatives":
         small, big = (MODELS["chat"](server.url, model=name) for name in ("small", "big"))
         return small.configurable_alternatives(ConfigurableField("model"), big=big)
-    return init_chat_model("openai:small", base_url=f"{server.url}/v1", api_key="none", configurable_fields=["model"])
+    return init_chat_model(
+        "small", model_provider="openai", base_url=f"{server.url}/v1", api_key="none", configurable_fields=["model"]
+    )
 
 
 BIG = {"configurable": {"model": "big"}}

@@ -34,7 +34,7 @@ async def asking(interface, url, service):
         if interface == "with_loop_retry":
             model = with_loop_retry(model, service=service)
         agent = create_agent(model, middleware=[RepetitionMiddleware(service=service)])
-        sdk = AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=client)
+        sdk = AsyncOpenAI(base_url=f"{url}/v1", api_key="none", http_client=client)
 
         async def ask_model(prompt):
             return "".join([chunk.text async for chunk in model.astream(prompt)])

@@ -18,6 +18,7 @@ from rich.text import Text
 from antiloop._cli.scan.files import STDIN, Problem
 from antiloop._cli.scan.replay import Cut, Scanned
 from antiloop._cli.terminal import printable
+from antiloop._core.events import unit_of
 
 _SAMPLE_SHOWN = 160
 # A wrong --field makes a problem of every line.
@@ -122,7 +123,7 @@ class Report:
 
     def _show_cut(self, file: str, cut: Cut) -> None:
         loop = cut.loop
-        unit = "step" if cut.channel == "steps" else "call" if loop.kind == "duplicate_calls" else "character"
+        unit = unit_of(loop.kind, cut.channel)
         part = " ".join(filter(None, [cut.path, "" if cut.channel == "text" else cut.channel, cut.tool]))
         copies = f", {loop.repeats:,} copies of {_count(loop.period, unit)}" if loop.period else ""
         saving = {"character": f", saving {cut.saved:,}", "call": f", saving {_count(cut.saved, 'character')}"}
