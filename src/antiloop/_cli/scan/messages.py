@@ -29,7 +29,7 @@ CHUNK_LENGTH = 40
 
 
 @dataclass(slots=True)
-class Run:
+class TracedRun:
     """A traced run, or an observation."""
 
     id: str | None
@@ -49,7 +49,7 @@ class Context:
     """The finish reason."""
     standing: Standing = "output"
     trace: str | None = None
-    run: Run | None = None
+    run: TracedRun | None = None
 
     def but(self, **changes: Any) -> "Context":
         """`dataclasses.replace` takes longer than it does to scan a short answer."""

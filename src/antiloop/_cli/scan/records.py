@@ -24,7 +24,7 @@ from antiloop._cli.scan.messages import (
     Conversation,
     Found,
     Output,
-    Run,
+    TracedRun,
     Turn,
     as_message,
     decoded,
@@ -531,7 +531,7 @@ def _walk_run(run: Json, kind: str, path: str, context: Context) -> Iterator[Ite
     known_trace = first(run, *_TRACE_KEYS) or context.trace or parent
     trace = str(known_trace or own or f"{id(run)}:{context.line}:{run.get('start_time')}")
     outer = Context(context.line, standing="output" if kind == "model" else "copy", trace=trace)
-    outer.run = Run(own, parent, path, is_inner=bool(parent or run.get("type")))
+    outer.run = TracedRun(own, parent, path, is_inner=bool(parent or run.get("type")))
     # A model is given its messages, and not the settings beside them.
     is_request = kind == "model" and isinstance(given, dict) and not _PROMPT_KEYS.isdisjoint(given)
     inner = _with_surroundings(given if is_request else {"input": given}, outer)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from antiloop._cli.scan.files import BLOCK, PlainText, Problem
-from antiloop._cli.scan.messages import AgentStep, Answer, Context, Output, Run, Turn
+from antiloop._cli.scan.messages import AgentStep, Answer, Context, Output, TracedRun, Turn
 from antiloop._cli.scan.records import Item, ToolRun
 from antiloop._core.call import Call
 from antiloop._core.scope import Origin, Scope
@@ -174,7 +174,7 @@ class Replay:
             self._counted |= keys
         return self._judge(file, answer)
 
-    def _drop_repeats(self, scanned: Scanned, answer: Answer, run: Run) -> None:
+    def _drop_repeats(self, scanned: Scanned, answer: Answer, run: TracedRun) -> None:
         """Two tracers record one call as a model call within another, and exports that overlap list a run twice."""
         place = hash((scanned.file, answer.context.line, run.path))
 
