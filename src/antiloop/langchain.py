@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from antiloop._drivers.langchain.callback import RepetitionCallbackHandler
-from antiloop._drivers.langchain.wrapper import with_loop_retry, with_sampling
+from antiloop._drivers.langchain.sampling import with_sampling
+from antiloop._drivers.langchain.wrapper import with_loop_retry
 from antiloop._errors import needs_extra
 
 if TYPE_CHECKING:

@@ -196,3 +196,10 @@ async def test_an_upstream_error_passes_unchanged(chat, server, service):
 def test_bad_settings_name_the_field(options, field):
     with pytest.raises((TypeError, ValueError), match=field):
         RepetitionCallbackHandler(**options)
+
+
+async def test_a_completion_model_can_batch(service):
+    model = FakeStreamingListLLM(responses=[GOOD])
+    assert model.batch(["x", "y"], callback(service)) == await model.abatch(["x", "y"], callback(service)) == [GOOD] * 2
+    with pytest.raises(RepetitionError):
+        FakeStreamingListLLM(responses=[LOOP]).batch(["x"], callback(service))

@@ -1,19 +1,26 @@
 """A model under `with_loop_retry` is the same model to whatever is built on it."""
 
+import pickle
 import uuid
+from unittest.mock import Mock
 
 import pytest
 from langchain.agents import create_agent
 from langchain.chat_models import init_chat_model
+from langchain_core.caches import InMemoryCache
+from langchain_core.language_models import BaseChatModel
+from langchain_core.output_parsers import StrOutputParser
+from langchain_core.rate_limiters import BaseRateLimiter
 from langchain_core.runnables import ConfigurableField
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from pydantic import BaseModel
 
-from antiloop.langchain import with_loop_retry
+from antiloop import Sampling
+from antiloop.langchain import with_loop_retry, with_sampling
 from antiloop.testing import ReplayChatModel
-from tests.support.cuts import CHAT
+from tests.support.cuts import CHAT, callback
 from tests.support.protocols import Reply
-from tests.support.samples import GOOD, HEALTHY, LOOP, LOOPING, MODELS, drain
+from tests.support.samples import GOOD, HEALTHY, LEAD, LOOP, LOOPING, MODELS, UNIT, drain, loops_once, turns_of
 
 
 class Lookup(BaseModel):
@@ -93,3 +100,51 @@ def test_a_setting_that_is_assigned_is_sent(chat, server):
     wrapped.temperature = 0.7
     wrapped.invoke("x")
     assert server.bodies[0]["temperature"] == wrapped.temperature == 0.7
+
+
+def test_with_sampling_reaches_the_model_that_a_call_selects(configurable, server):
+    with_sampling(configurable, Sampling(temperature=1.3)).invoke("x", BIG)
+    (body,) = server.bodies
+    assert (body["model"], body["temperature"], turns_of(body)) == ("big", 1.3, [("user", "x")])
+
+
+def test_a_live_chain_that_is_wrapped_again_keeps_its_parser():
+    chain = with_loop_retry(ReplayChatModel(outputs=[LOOP, GOOD]) | StrOutputParser(), live=True)
+    assert with_loop_retry(chain).invoke("x") == GOOD
+
+
+def test_a_wrapped_model_and_the_callback_can_be_pickled():
+    model, config = pickle.loads(pickle.dumps([with_loop_retry(ReplayChatModel(outputs=[LOOP, GOOD])), callback(None)]))
+    assert model.invoke("x", config).text == GOOD
+
+
+@pytest.mark.parametrize("method", ["invoke", "ainvoke"])
+async def test_each_retry_asks_the_rate_limiter(method, server):
+    limiter = Mock(BaseRateLimiter)
+    loops_once(server)
+    answer = getattr(with_loop_retry(MODELS["chat"](server.url, rate_limiter=limiter)), method)("x")
+    assert (await answer if method == "ainvoke" else answer).response_metadata["antiloop"]["attempts"] == 2
+    assert len(limiter.method_calls) == 2
+
+
+def test_repetition_that_was_accepted_is_read_from_the_cache(server):
+    song = LEAD + UNIT * 40 + "That is all."
+    server.script(Reply(song))
+    model = with_loop_retry(MODELS["chat"](server.url, temperature=0, cache=InMemoryCache()))
+    assert model.invoke("x").text == song
+    server.script(HEALTHY)
+    assert (model.invoke("x").text, server.requests) == (song, [])
+
+
+def test_a_model_that_passes_its_calls_on_keeps_their_usage(chat):
+    class Router(BaseChatModel):
+        inner: BaseChatModel
+        _llm_type = "router"
+
+        def _generate(self, messages, stop=None, run_manager=None):
+            return self.inner._generate(messages, stop)
+
+        def _stream(self, messages, stop=None, run_manager=None):
+            return self.inner._stream(messages, stop)
+
+    assert with_loop_retry(Router(inner=chat)).invoke("x").usage_metadata == chat.invoke("x").usage_metadata

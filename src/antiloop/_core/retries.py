@@ -73,6 +73,7 @@ class Retries:
             self._setup = replace(first, sampling=begin(first.sampling, ladder.start))
         self._start = self._setup
         self._applied: Setup | None = None
+        self._on_entry: tuple[int, int, int, Setup | None] = (self.used, self.number, 0, None)
 
     @cached_property
     def original(self) -> Setup:
@@ -230,6 +231,14 @@ class Retries:
             self._succeeded = True
             self.service._count("recovered")
 
+    def start_another_call(self) -> None:
+        """A further model call within this attempt, such as a fallback's, goes out as its own caller has made it."""
+        if self._setup is not self._applied:
+            self._setup, self._first_repetition = self._applied, None
+        if self._succeeded:  # The loops so far belong to an answer that is complete.
+            self.used, self.number, earlier, self._last_step = self._on_entry
+            self.attempts, self._succeeded = self.attempts[:earlier], False
+
     def __iter__(self) -> Iterator[Self]:
         """Yields the context manager of each attempt, which swallows an error only if another attempt follows."""
         while True:
@@ -237,6 +246,7 @@ class Retries:
 
     def __enter__(self) -> Self:
         self._applied = self._setup
+        self._on_entry = (self.used, self.number, len(self.attempts), self._last_step)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:

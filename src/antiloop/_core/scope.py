@@ -7,13 +7,12 @@ loop gives one event however many guards there are.
 
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableSet, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
-from weakref import WeakSet
 
 from antiloop._core.events import RepetitionDetected, summary
 from antiloop._core.ladder import Ladder
@@ -56,7 +55,7 @@ class Scope:
     calls: "deque[Call] | None" = None
     """The calls that have been judged within it."""
     event: RepetitionDetected | None = None
-    own_runs: "WeakSet[Any]" = field(default_factory=WeakSet)
+    own_runs: MutableSet[Any] = field(default_factory=set)
     """Framework calls that do nothing but feed the stream, and are closed with it."""
     judged_runs: dict[object, None] = field(default_factory=dict)
     """The names under which the chunks of calls that are judged at their source reach the stream."""

@@ -15,6 +15,7 @@ from collections.abc import (
 from contextlib import suppress
 from functools import partial
 from typing import Any, get_args
+from weakref import WeakSet
 
 from antiloop import _formats as formats
 from antiloop._core.call import Call, Sink
@@ -32,7 +33,29 @@ ReadChunk = Callable[[Any], str | Mapping[ChannelName, str | None] | None]
 
 _SILENT_CHUNKS = 100
 _MAX_RESPONSES = 64
+_GROWTHS = 3
 _CHANNEL_NAMES = get_args(ChannelName)
+
+
+class _Snapshots:
+    """Recognises strings that each hold the whole text so far, as a JSON parser's do. Joined, they look like a loop."""
+
+    def __init__(self) -> None:
+        self.are_certain = self.are_ruled_out = False
+        self._latest = ""
+        self._growths = 0
+
+    def new_part(self, text: str, is_judged: Callable[[str], bool]) -> str:
+        """A short field of an answer stops growing early. It may come again and again if `is_judged` elsewhere."""
+        earlier, goes_on = self._latest, text.startswith(self._latest)
+        if not text or self.are_ruled_out:
+            return text
+        self._latest = text
+        if self.are_certain:
+            return text[len(earlier) :]
+        self._growths += len(text) > len(earlier)
+        self.are_certain, self.are_ruled_out = goes_on and self._growths > _GROWTHS, not goes_on
+        return "" if text == earlier and is_judged(text) else text
 
 
 class Checker:
@@ -47,6 +70,7 @@ class Checker:
         self.read: Callable[[Any, Sink], bool] = partial(_read_with, read) if read else formats.read
         self._knows_format = read is None
         self._calls: dict[Hashable, Call] = {}
+        self._snapshots: dict[Hashable, _Snapshots] = {}
         self._item: Any = None
         self._kind: Any = None
         self._latest: Call | None = None
@@ -60,6 +84,7 @@ class Checker:
     def start(self, stream: object) -> None:
         scope, self.stream = self.scope, stream
         scope.parent, scope.calls = scope.parent or current_scope.get(), deque(maxlen=MAX_CALLS)
+        scope.own_runs = WeakSet()
         self.origin = Origin(open_scopes(scope))
         self.origin.services[0]._open(self)
         if response := internals.response_of_stream(stream):
@@ -100,7 +125,8 @@ class Checker:
         self._has_had_text = True
         call = self._calls[key] = Call(self.origin, self._prompt, self._labels, is_source=False)
         if len(self._calls) > MAX_CALLS:
-            del self._calls[next(iter(self._calls))]
+            del self._calls[oldest := next(iter(self._calls))]
+            self._snapshots.pop(oldest, None)
         return call
 
     def check(self, item: Any) -> list[Any] | None:
@@ -121,7 +147,7 @@ class Checker:
     def _check_pieces(self, item: Any) -> None:
         self._kind = None
         if type(item) is RepetitionDetected:
-            self._calls.clear()  # What came so far has been discarded, and another attempt follows.
+            self._calls, self._snapshots = {}, {}  # What came so far has been discarded, and another attempt follows.
             return
         try:
             pieces = formats.pieces(item, self._calls) if self._knows_format else [(None, item, False)]
@@ -132,23 +158,40 @@ class Checker:
             self._unreadable(item)
         for key, chunk, is_last in pieces or ():
             call = None if key in self.scope.judged_runs else self._check_piece(key, chunk, is_last)
-            if chunk is item and not is_last and (call is None or call.deltas):
+            is_settled = key not in self._snapshots or self._snapshots[key].are_ruled_out
+            if chunk is item and not is_last and is_settled and (call is None or call.deltas):
                 self._expect_more(item, call)
         self._has_read |= pieces is not None
 
     def _check_piece(self, key: Hashable, chunk: Any, is_last: bool) -> Call:
+        if isinstance(chunk, str) and self._knows_format:
+            chunk = self._new_text(key, chunk)
         call = self._calls.get(key) or self.new_call(key)
         if not self.read(chunk, call):
             self._unreadable(self._item)
         elif not call.channels:
             self._note_silence(call)
         if is_last:
+            self._snapshots.pop(key, None)
             self._calls.pop(key).finish()
         if call.found:
             self.judge(call)
         if is_last:
             call.close()
         return call
+
+    def _new_text(self, key: Hashable, text: str) -> str:
+        snapshots = self._snapshots.get(key) or self._snapshots.setdefault(key, _Snapshots())
+        were_certain = snapshots.are_certain
+        new = snapshots.new_part(text, self._is_judged_at_source)
+        if snapshots.are_certain and not were_certain:
+            self._calls.pop(key, None)  # It has been given the first few in full.
+            return text
+        return new
+
+    def _is_judged_at_source(self, text: str) -> bool:
+        calls = list(self.scope.calls or ())[-1:] if self.scope.has_judged_at_source else []
+        return any(text in channel.text for call in calls for channel in list(call.channels.values()))
 
     def _expect_more(self, item: Any, call: Call | None) -> None:
         """`call` is None if the item's call is judged at its source."""
@@ -230,7 +273,7 @@ class Checker:
             call.close()
         self.origin.services[0]._close(self)
         self.scope.close()
-        self._calls, self._item, self.stream = {}, None, None
+        self._calls, self._snapshots, self._item, self.stream = {}, {}, None, None
         self._latest = self._text = None
         self._responses.clear()
 

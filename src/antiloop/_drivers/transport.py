@@ -50,6 +50,8 @@ class Owner(Protocol):
     may_stream: bool
     is_shown: bool
     """Whether anyone sees its tokens as they come."""
+    rate_limiter: Any
+    """The framework asks it before the first request, and the transport before each further one."""
 
     def origin_within(self, scopes: Sequence[Scope]) -> Origin: ...
 
@@ -268,6 +270,8 @@ class SyncRelay(Relay):
                     break
                 response = None
                 time.sleep(self.exchange.delay)
+                if self._owner and self._owner.rate_limiter:
+                    self._owner.rate_limiter.acquire()
             whole = None if self.exchange.is_live else self._whole(reply)
         finally:
             self._release()
@@ -328,6 +332,8 @@ class AsyncRelay(Relay):
                     break
                 response = None
                 await anyio.sleep(self.exchange.delay)
+                if self._owner and self._owner.rate_limiter:
+                    await self._owner.rate_limiter.aacquire()
             whole = None if self.exchange.is_live else self._whole(reply)
         finally:
             self._release()

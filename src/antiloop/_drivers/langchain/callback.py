@@ -43,7 +43,7 @@ class _Runs(BaseCallbackHandler):
     def _start(self, invocation: Invocation | None, run_id: UUID, prompt: Any, details: dict[str, Any]) -> None:
         if run_id in self._runs:
             return
-        policy = policy_in(invocation.config) if invocation else None
+        policy = policy_in(invocation.config if invocation else ensure_config())
         run = self._runs[run_id] = Run(run_id, [*self.scopes, *open_scopes()], prompt, details.get("metadata") or {})
         run.origin.policy = policy
         if invocation is None:
@@ -71,7 +71,7 @@ class _Runs(BaseCallbackHandler):
             run.fail(outcome)
             return
         try:
-            run.succeed(outcome)
+            run.succeed([generation for choices in outcome.generations for generation in choices])
         except RepetitionError as error:
             run.fail(error)
             raise

@@ -210,7 +210,7 @@ def instructed(prompt: Any, sampling: Sampling) -> Any:
 def with_note(
     messages: Sequence[BaseMessage], note: str, model: str | None, *, is_prefilled: bool = False
 ) -> list[Any]:
-    last = messages[-1] if messages else None
+    last = convert_to_messages(messages[-1:])[0] if messages else None
     if is_prefilled and isinstance(last, AIMessage) and not last.tool_calls:
         return [*with_note(messages[:-1], note, model), last]  # A note after the caller's prefill would end it.
     if last is None or not note_joins("user" if isinstance(last, HumanMessage) else last.type, model):

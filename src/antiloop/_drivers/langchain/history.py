@@ -96,7 +96,8 @@ def with_warnings(messages: Sequence[BaseMessage], new: str | None, model: Calla
     """The model goes on seeing each warning where it was given."""
     shown: list[BaseMessage] = []
     for message in messages:
-        if warning := message.response_metadata.get(WARNING_KEY):
+        # Other middleware may have added a message as a dict or a string.
+        if warning := getattr(message, "response_metadata", {}).get(WARNING_KEY):
             shown = with_note(shown, warning, model())
         shown.append(message)
     return with_note(shown, new, model()) if new else shown

@@ -13,7 +13,7 @@ from uuid import UUID
 
 from langchain_core.callbacks import AsyncCallbackManager, BaseCallbackManager, BaseRunManager
 from langchain_core.language_models import BaseChatModel, BaseLanguageModel, GenericFakeChatModel, chat_models
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 
 from antiloop._drivers.internals import frames, http_client_of
@@ -56,7 +56,10 @@ def find_invocation() -> Invocation | None:
         elif isinstance((local := frame.f_locals).get("self"), BaseLanguageModel):
             caller = caller or (local["self"], name, local.get("kwargs", {}))
             if "config" in local:
-                config = local["config"] or config
+                own = local["config"] or config
+                config = (
+                    own[0] if isinstance(own, list) else own
+                )  # A completion model's `batch` has one for each prompt.
                 break
         elif caller:
             break
@@ -119,6 +122,8 @@ def gains_from_streaming(model: Any) -> bool:
     # LangChain's stand-in for tests splits up an answer that is already complete, and drops its tool calls and usage.
     if type(model)._stream is GenericFakeChatModel._stream:
         return False
+    if any(isinstance(part, Runnable) for part in vars(model).values()):
+        return False  # It passes the call on to another model, whose stream may lack what its whole answer has.
     kinds = (
         getattr(holder, "__name__", None) or type(holder).__module__ for holder in _attributes(model, _SYNC_CLIENTS)
     )

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
-from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse, ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import ensure_config
 from langchain_core.runnables.config import get_callback_manager_for_config, var_child_runnable_config
 from langgraph.errors import GraphInterrupt
-from langgraph.types import interrupt
+from langgraph.types import Command, interrupt
 
 from antiloop._core.call import make_event
 from antiloop._core.events import Action, RepetitionDetected, RepetitionError
@@ -69,7 +69,7 @@ class RepetitionMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
-    ) -> ModelResponse[Any] | AIMessage:
+    ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
         call = _AgentCall(request, self._ladder, self._settings, self._on_failure)
         try:
             with call.guarded():
@@ -85,7 +85,7 @@ class RepetitionMiddleware(AgentMiddleware[Any, Any, Any]):
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
-    ) -> ModelResponse[Any] | AIMessage:
+    ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
         call = _AgentCall(request, self._ladder, self._settings, self._on_failure)
         try:
             with call.guarded():
@@ -216,7 +216,7 @@ class _AgentCall:
             answer.response_metadata.update(self._marks)
         return response
 
-    def give_up(self, error: RepetitionError) -> AIMessage:
+    def give_up(self, error: RepetitionError) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
         event = error.event
         while self._on_failure == "interrupt":
             # Each earlier answer of the person has already had its run of this node, and returns at once.
@@ -225,11 +225,15 @@ class _AgentCall:
         if self._on_failure == "error":
             raise error
         what = "the same tool calls" if event.channel == "steps" else "itself"
-        return AIMessage(
+        message = AIMessage(
             f"Stopped: the model kept repeating {what} ({event.kind}), on {event.attempt} attempts.",
             name=event.agent,
             response_metadata={STOP_KEY: _without_sample(event)},
         )
+        response: ModelResponse[Any] = ModelResponse([message])
+        # An agent that waits for structured output would take this message for one more failed try.
+        ending: Command[Any] = Command(update={"jump_to": "end"})
+        return ExtendedModelResponse(response, ending) if self._request.response_format else response
 
 
 def _without_sample(event: RepetitionDetected) -> dict[str, Any]:

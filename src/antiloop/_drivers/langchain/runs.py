@@ -23,6 +23,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.messages.ai import UsageMetadata, add_usage
 from langchain_core.messages.tool import invalid_tool_call
 from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.rate_limiters import BaseRateLimiter
 from langchain_core.runnables import RunnableConfig
 
 from antiloop._core.call import Call
@@ -74,7 +75,7 @@ generator_observers.append(_note_model_generator)
 
 def _check_before_caching(generations: Sequence[Any]) -> None:
     if run := current_run():
-        run.check_result(generations)
+        run.succeed(generations)
 
 
 def policy_in(config: RunnableConfig) -> Policy | None:
@@ -126,6 +127,7 @@ class Run:
         self.origin = Origin(scopes, self._labels)
         self.has_response = False
         self.may_stream, self.is_shown = False, True
+        self.rate_limiter: BaseRateLimiter | None = None
         self.generators: list[Any] = []
         """The model's own async generators, which LangChain does not close."""
         self.cancellation: Cancellation | None = None
@@ -150,6 +152,9 @@ class Run:
         """`is_asked_for` says that a guard was given this very call, and not only a stream that it is part of."""
         model, manager = invocation.model, invocation.manager
         self._model, self._kwargs, self._handlers = model, invocation.kwargs, list(manager.handlers)
+        self.rate_limiter = getattr(model, "rate_limiter", None)
+        if self.origin.retries and self.origin.retrying and self.origin.retrying.ladder:
+            self.origin.retries.start_another_call()
         self._announce = announcer(manager, self.run_id)
         self.origin.announce = self._on_event
         self.may_stream = (
@@ -276,7 +281,7 @@ class Run:
         if call.found and (error := call.judge()):
             raise error
 
-    def check_result(self, generations: Sequence[Any]) -> None:
+    def _check_result(self, generations: Sequence[Any]) -> None:
         """Judge the ending, and whatever did not come as tokens."""
         if self._is_checked or (call := self._own_call()) is None:
             return
@@ -285,6 +290,8 @@ class Run:
         for choice, generation in enumerate(generations):
             if (message := getattr(generation, "message", None)) is None:
                 read_content(None if has_streamed else generation.text, call, choice)
+            elif RECOVERY_KEY in message.response_metadata and not has_streamed:
+                continue  # It comes from a cache, and any repetition in it has been accepted as intended.
             elif not has_streamed:
                 self._message_id = message.id
                 formats.read_message(message, call, choice)
@@ -292,9 +299,9 @@ class Run:
         call.finish()
         self._judge(call)
 
-    def succeed(self, result: LLMResult) -> None:
-        generations = [generation for choices in result.generations for generation in choices]
-        self.check_result(generations)
+    def succeed(self, generations: Sequence[Any]) -> None:
+        """Called before the answer is cached, and again when the run ends."""
+        self._check_result(generations)
         for generation in generations:
             if isinstance(message := getattr(generation, "message", None), AIMessage):
                 self._restore_torn_calls(message)

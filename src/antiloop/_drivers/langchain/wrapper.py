@@ -1,4 +1,4 @@
-"""`with_loop_retry` and `with_sampling`: a wrapper around each model of a chain.
+"""`with_loop_retry`: a wrapper around each model of a chain.
 
 A model with an HTTP client recovers within one run, under the transport. The attempts here are for the rest: a model
 without one, a step that switches to another model object, and a caller who has asked for whole attempts.
@@ -11,9 +11,8 @@ from typing import Any, Literal, TypeVar
 
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableSequence
 
-from antiloop._core.ladder import Ladder, advance, model_objects
+from antiloop._core.ladder import Ladder, model_objects
 from antiloop._core.retries import Retries
-from antiloop._core.sampling import Sampling, Step
 from antiloop._core.scope import Scope, checked_scope, open_scopes, service_of
 from antiloop._core.service import DetectorService
 from antiloop._drivers.closing import Cancellation
@@ -58,7 +57,10 @@ def _wrapped(runnable: AnyRunnable, settings: Scope, live: bool | None) -> AnyRu
     def wrap(model: AnyRunnable, tail: AnyRunnable | None = None, *, live: bool | None = live and False) -> AnyRunnable:
         for other in model_objects(settings.ladder) if settings.ladder else ():
             chains.switch(model, other, {})  # Fails now if the two do not fit.
-        return _Retrying(model.bound if isinstance(model, _Retrying) else model, settings, tail, live)
+        if isinstance(model, _Retrying):
+            tails = [part for part in (model.tail, tail) if part is not None]
+            model, tail = model.bound, _sequence(tails) if tails else None
+        return _Retrying(model, settings, tail, live)
 
     def wrap_live(part: AnyRunnable) -> AnyRunnable:
         if is_model(part):
@@ -228,42 +230,3 @@ class _RetriedCall:
         self.held, self._scope.is_seamless = [], False
         cut, self._announced = self.retries.attempts[self._announced :], len(self.retries.attempts)
         return [attempt.event for attempt in cut[-1:] if self._live]
-
-
-def with_sampling(runnable: Runnable[Input, Output], sampling: Sampling | None) -> Runnable[Input, Output]:
-    """A copy of a model or chain that sends `sampling`, such as `event.suggested`.
-
-    As on a ladder, each model gets only what it accepts, and an instruction if that would change nothing.
-    """
-    chains.require_model(runnable, "with_sampling")
-    if not isinstance(sampling, Sampling | None):
-        raise TypeError(f"sampling must be a Sampling, such as event.suggested, not {type(sampling).__name__}")
-    step = Step.model_construct(**sampling.model_dump(include=Step.model_fields.keys() - {"model"}) if sampling else {})
-
-    def apply(model: AnyRunnable) -> AnyRunnable:
-        target = advance(chains.bound_sampling(model), step, attempt=2)
-        changed, kwargs = chains.resample_bound(model, {}, target)
-        if target.instruction:
-            changed = _Instructed(changed, target)
-        result: AnyRunnable = changed.bind(**kwargs) if kwargs else changed
-        return result
-
-    return replace_models(runnable, apply)
-
-
-class _Instructed(Wrapper):
-    def __init__(self, bound: AnyRunnable, sampling: Sampling) -> None:
-        super().__init__(bound)
-        self._sampling = sampling
-
-    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return self.bound.invoke(chains.instructed(input, self._sampling), config, **kwargs)
-
-    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return await self.bound.ainvoke(chains.instructed(input, self._sampling), config, **kwargs)
-
-    def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
-        return self.bound.stream(chains.instructed(input, self._sampling), config, **kwargs)
-
-    def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> AsyncIterator[Any]:
-        return self.bound.astream(chains.instructed(input, self._sampling), config, **kwargs)
