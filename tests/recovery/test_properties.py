@@ -11,7 +11,7 @@ from antiloop._formats import read
 from antiloop.http import guard_client
 from tests.recovery.test_transport import REQUESTS
 from tests.support.protocols import ENDPOINTS, Reply, frame
-from tests.support.samples import PROSE, REST, UNIT, going_on
+from tests.support.samples import PROSE, REST, UNIT, going_on, quoted_in, turns_of
 
 ODD = ' Le "phare" est \\ là:\t灯台 🌊\n'
 
@@ -79,3 +79,30 @@ def test_any_splitting(path, streamed):
         kept = text.removesuffix(REST.strip()).rstrip()
         assert text.endswith(REST.strip()) and kept.startswith(good.rstrip())
         assert (good + UNIT * 4).startswith(kept)
+
+
+UNITS = [
+    UNIT,
+    "0, ",
+    '"n/a", ',
+    "Hip hip hooray! ",
+    '    assert check("a") == "b"\n',
+    "春眠不觉晓，处处闻啼鸟。",
+    "🌊🎉 ",
+]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"])
+def test_a_model_that_always_goes_on_correctly_gives_the_exact_document(path):
+    for seed in range(12):
+        chance = random.Random(f"{path} {seed}")
+        unit = chance.choice(UNITS)
+        start, end = chance.choice(["", "\n", "Here:\n", PROSE]), chance.choice(["", "\n", REST])
+        document = start + unit * (chance.randrange(900, 2000) // len(unit)) + end
+
+        def choose(body, sent, document=document):
+            turns = turns_of(body)
+            said = next((text for role, text in turns if role == "assistant"), "")
+            return Reply(quoted_in(turns[-1][1]) + document[len(said) :])
+
+        assert text_of(post(path, True, choose, chance)[0]) == document

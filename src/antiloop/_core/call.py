@@ -104,7 +104,8 @@ class Call:
         self.deltas = 0
         """In how many parts the server has sent its text."""
         self._characters = 0
-        self._is_patient = bool(origin.retries and origin.retries.is_patient)
+        self.is_patient = bool(origin.retries and origin.retries.is_patient)
+        """Whether a repetition that may be intended is allowed to run on for a while."""
         self._given_patience: set[Channel] = set()
         self._deferred: set[tuple[Channel, Channel]] = set()
         self._is_cut = False
@@ -274,7 +275,7 @@ class Call:
         loop = dataclasses.replace(loop, onset=onset, detected_at=loop.detected_at + skipped)
         if self._defer_to_inner_call(channel, loop):
             return
-        is_patient = self._is_patient and channel not in self._given_patience and self.ending not in _CAPPED
+        is_patient = self.is_patient and channel not in self._given_patience and self.ending not in _CAPPED
         if cuts and is_patient and may_be_intended(channel, loop):
             self._given_patience.add(channel)
             limit = loop.detected_at + min(PATIENCE + len(self.prompt()), MAX_PATIENCE)

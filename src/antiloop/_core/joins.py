@@ -6,6 +6,8 @@ from antiloop._core.sampling import MIN_OVERLAP
 
 _PREAMBLE = 200
 """How much a model that was asked to go on may say before it gets to the last words."""
+_THINKING, _THOUGHT = "<think>", "</think>"
+_LONGEST_THOUGHT = 16_000
 _NEW_START = 40
 """A reply that begins with this much of the kept text, and then departs from it, is a new answer."""
 
@@ -70,14 +72,33 @@ class AskedJoin(Join):
         # All the words may follow a preamble. Fewer of them prove less, and must open the reply.
         self._quote = re.compile(rf'(")?{quotes[0]}(?(1)"?)', re.IGNORECASE) if quotes else None
         self._opening = re.compile("|".join(shorter) or "(?!)", re.IGNORECASE)
+        self._quote_length = len("".join((last_words or "").split()))
         self._window = _PREAMBLE + len(last_words or "")
 
     def _find(self, reply: str, is_last: bool) -> str | None:
         reply = reply.lstrip()
+        if not self._repeats_all(reply):
+            if self._kept.startswith(reply) and not is_last:
+                return None
+            if self._quote and self._opens_with_reasoning(reply):
+                thought, is_over, answer = reply.partition(_THOUGHT)
+                if not is_over and not is_last and len(thought) < _LONGEST_THOUGHT:
+                    return None
+                if not is_over and reply.startswith(_THINKING):
+                    self.failed = True
+                    return None
+                reply = answer.lstrip() if is_over else reply
+        return self._find_in_answer(reply, is_last)
+
+    def _opens_with_reasoning(self, reply: str) -> bool:
+        """Some servers leave reasoning in the text, and there a model quotes its instruction."""
+        return reply.startswith(_THINKING) or (_THOUGHT in self._kept and not self._opening.match(reply))
+
+    def _find_in_answer(self, reply: str, is_last: bool) -> str | None:
         if self._repeats_all(reply):
             end = len(self._kept)
-        elif self._kept.startswith(reply) and not is_last:
-            return None
+        elif not is_last and len("".join(reply.split())) <= self._quote_length:
+            return None  # Words that repeat begin with their own ending, which is not yet known to be a shorter quote.
         else:
             found = self._quote and (self._opening.match(reply) or self._quote.search(reply, 0, self._window))
             end = found.end() if found else 0

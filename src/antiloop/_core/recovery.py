@@ -81,7 +81,7 @@ class Recovery(Generic[Item]):
         """The items up to the first text, from which a shorter answer can be made."""
         self._edit, self._live = edit, live
         self._holding: Holding = holding if live else "everything"
-        self._resumable = resumable and retries.ladder.resume != "never"
+        self.is_resumable = resumable and retries.ladder.resume != "never"
         self._kept: dict[ChannelName, str] = {"text": "", "reasoning": ""}
         self._dropped = ""
         """What the cut attempt wrote after the kept text."""
@@ -175,6 +175,8 @@ class Recovery(Generic[Item]):
     def note_hosted_tool(self) -> None:
         self._has_hosted_tool = True
         self._has_tool_call = False
+        # What the tool has returned cannot be sent back, so a stream has no second attempt to test a repetition with.
+        self.call.is_patient |= self._live
 
     def end(self, reason: str | None, choice: Hashable = 0) -> None:
         if self._join:
@@ -252,7 +254,7 @@ class Recovery(Generic[Item]):
 
     def _can_resume(self, finding: Finding) -> bool:
         is_kept_whole = max(self._lengths.values()) <= TEXT_LIMIT
-        return self._resumable and is_kept_whole and not self._has_hosted_tool and finding.loop.kind != "output_cap"
+        return self.is_resumable and is_kept_whole and not self._has_hosted_tool and finding.loop.kind != "output_cap"
 
     def can_follow(self, finding: Finding) -> bool:
         """Whether another attempt could follow this loop without the reader discarding anything."""
@@ -321,12 +323,13 @@ class Recovery(Generic[Item]):
 
     def _continue_with(self, prefill: Prefill | None, loop: Loop | None) -> None:
         text, used = self._kept["text"], len(self._kept["text"])
-        reasoning = self._kept["reasoning"] if prefill and prefill.takes_reasoning and self._resumable else ""
+        reasoning = self._kept["reasoning"] if prefill and prefill.takes_reasoning and self.is_resumable else ""
         following = self.retries.following
-        # A greedy model writes the same text again, which is a surer join than an instruction gives.
-        is_replayed = (
-            self._live and not prefill and following and following.patient and following.sampling.temperature == 0
-        )
+        # Writing the same text again is the surest join for a greedy model that takes no prefix. It is also the only
+        # sure one for a text that is nothing but copies, where going on and starting again look alike.
+        is_greedy = not prefill and following and following.sampling.temperature == 0
+        is_only_copies = loop and not text[: loop.onset].strip()
+        is_replayed = self._live and following and following.patient and (is_greedy or is_only_copies)
         if loop and following and not following.patient and not self.retries.is_resampling:
             text = _with_one_copy(text, loop.period)
         if self._is_tool_call_cut or is_replayed or not (text.strip() or reasoning):

@@ -20,8 +20,11 @@ from antiloop._drivers.checker import Checker, ReadChunk
 from antiloop._drivers.guard import Guard, SyncGuard
 from antiloop._errors import check_type, logger
 from antiloop._formats.base import fields
+from antiloop._formats.responses import put_whole_text
 
 T = TypeVar("T")
+
+_OPENING_DELTAS = 3
 
 
 async def retry(
@@ -249,7 +252,7 @@ class _ResumingChecker(Checker):
         super().__init__(Scope(parent=attempts.scope), attempts.read)
         self._attempts = attempts
         self._recovery: Recovery[Any] | None = None
-        self._is_decided = False
+        self._is_decided = self._closes_items = False
 
     def _decide(self, first: Any) -> None:
         attempts, self._is_decided, self._first = self._attempts, True, first
@@ -264,6 +267,8 @@ class _ResumingChecker(Checker):
         if recovery := attempts.recovery:
             self._recovery = recovery
             recovery.start(self.new_call())
+            is_responses = not isinstance(first, str) and formats.api_of(fields(first)) is formats.RESPONSES
+            self._closes_items = is_responses and bool(attempts.retries.attempts)
 
     def check(self, item: Any) -> list[Any] | None:
         if not self._is_decided:
@@ -271,6 +276,12 @@ class _ResumingChecker(Checker):
         if (recovery := self._recovery) is None:
             return super().check(item)
         self._item = item
+        if recovery.call.deltas < _OPENING_DELTAS and formats.has_snapshots(item):
+            recovery.is_resumable = False
+        elif (
+            self._closes_items and (channel := recovery.call.channels.get((0, "text"))) and "delta" not in fields(item)
+        ):
+            put_whole_text(item, channel.text)
         self.read(item, recovery)
         released = recovery.push(item)
         self.judge(recovery.call)

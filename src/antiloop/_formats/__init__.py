@@ -128,6 +128,11 @@ def is_editable(item: Any) -> bool:
         return False
 
 
+def has_snapshots(item: Any) -> bool:
+    """Whether this is from an SDK's stream helper, whose events also carry its own record of the text so far."""
+    return not isinstance(item, str) and "snapshot" in getattr(item, "__dict__", ())
+
+
 def labels_of(item: Any) -> Labels:
     """What a stream's item says of who produced it."""
     try:

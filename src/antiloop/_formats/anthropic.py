@@ -176,6 +176,14 @@ class Anthropic(base.Api):
     def fold(self, server: str | None) -> base.Fold:
         return _Fold()
 
+    def retry(self, request: base.Request, *args: Any) -> base.Request:
+        """The API refuses a token limit that does not exceed the budget for thinking."""
+        changed = super().retry(request, *args)
+        budget = (changed.body.get("thinking") or {}).get("budget_tokens") or 0
+        if changed.body.get("max_tokens", 0) <= budget < request.body.get("max_tokens", 0):
+            return base.Request(changed.url, {**changed.body, "max_tokens": budget + 1})
+        return changed
+
     def is_ending(self, document: Json) -> bool:
         return document.get("type") in ("message_delta", "message")
 

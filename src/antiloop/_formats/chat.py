@@ -43,7 +43,8 @@ def read_message(message: Mapping[str, Any], sink: Sink, choice: Hashable = 0) -
 
 def edit_message(message: Any, channel: ChannelName, text: str, alone: bool) -> None:
     if channel == "text":
-        put(message, content=text)
+        found = fields(message)
+        put(message, **{"refusal" if found.get("refusal") and not found.get("content") else "content": text})
     else:
         put(message, **{key: text for key in _REASONING_KEYS if isinstance(fields(message).get(key), str)})
     if alone:
@@ -63,6 +64,8 @@ class _Fold(base.Fold):
             for key, value in choice.items():
                 if key == "delta":
                     _merge(whole.setdefault("message", {}), value or {})
+                elif key in ("text", "message") and "delta" in choice:
+                    continue  # Together and Perplexity repeat the delta in these.
                 elif key in ("text", "logprobs"):
                     _merge(whole, {key: value})
                 elif value or key not in whole:
@@ -153,7 +156,7 @@ class _Splice(base.Splice):
     def heartbeat(self, held: Json) -> Json | None:
         if not held.get("choices"):
             return None
-        nothing: Json = {"text": ""} if "text" in held["choices"][0] else {"delta": {}}
+        nothing: Json = {"delta": {}} if "delta" in held["choices"][0] else {"text": ""}
         self._identify(held)
         envelope: Json = {key: held[key] for key in ("object", "model") if key in held}
         return {**envelope, **self._identity, "choices": [{"index": 0, **nothing, "finish_reason": None}]}

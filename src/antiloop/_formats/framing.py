@@ -70,7 +70,11 @@ class Framer:
 
 
 _PLAIN = rb'[^"\\\x00-\x1f]*+'
-_STRING = rb'%b(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})%b)*+' % (_PLAIN, _PLAIN)
+# Half of a surrogate pair is left out, since in a batch it would join the other half and change the text's length.
+_ESCAPE = (
+    rb'\\(?:["\\/bfnrt]|u(?:[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(?![dD][89a-fA-F])[0-9a-fA-F]{4}))'
+)
+_STRING = b"%b(?:%b%b)*+" % (_PLAIN, _ESCAPE, _PLAIN)
 _TEXT_KEYS = b"content|text|delta|thinking|reasoning|reasoning_content|response"
 _VARYING_KEYS = b"id|item_id|responseId|created|created_at|createTime|obfuscation|sequence_number"
 _VALUES = re.compile(rb'"(?:(%b)|%b)": ?(?:"(%b)"|(\d+))' % (_TEXT_KEYS, _VARYING_KEYS, _STRING))

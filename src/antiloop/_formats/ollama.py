@@ -92,15 +92,19 @@ class OllamaChat(base.Api):
         return super().as_stream(request) if request.body.get(self.history_keys[-1]) else None
 
 
+def _continues_prompt(body: Json) -> bool:
+    """Otherwise the prompt is closed as a user's turn. A suffix asks for the code that goes between the two."""
+    return bool(body.get("raw") or body.get("suffix"))
+
+
 class OllamaGenerate(OllamaChat):
     history_keys = ("system", "prompt")
 
     def prefill(self, body: Json, chosen: Prefill | None) -> Prefill | None:
-        """Without `raw`, the prompt is closed as a user's turn."""
-        return PLAIN_PREFILL if body.get("raw") else None
+        return PLAIN_PREFILL if _continues_prompt(body) else None
 
     def next_prompt(self, body: Json, sampling: Sampling, continuation: Continuation | None) -> Json:
-        if body.get("raw"):
+        if _continues_prompt(body):
             return {"prompt": body["prompt"] + continuation.text.rstrip()} if continuation else {}
         prompt = sampling.prompt(body.get("prompt") or "")
         if continuation:

@@ -24,10 +24,13 @@ _DELTA_CHANNELS: dict[object, ChannelName] = {
     "response.reasoning_summary_text.delta": "reasoning",
 }
 _ITEM_CHANNELS: dict[object, ChannelName] = {"message": "text", "reasoning": "reasoning"}
+_REPEATABLE = frozenset({*_ITEM_CHANNELS, "mcp_list_tools", "compaction"})
+"""Items that run no tool, so that another attempt may make them again."""
 _CLIENT_CALLS = frozenset(
     {"function_call", "custom_tool_call", "shell_call", "local_shell_call", "apply_patch_call", "computer_call"}
 )
 _ARGUMENT_KEYS = ("arguments", "input", "code", "action", "operation")
+_ANNOTATION = "response.output_text.annotation.added"
 _ENDINGS = frozenset({"response.completed", "response.incomplete", "response.failed"})
 _OPENINGS = frozenset({"response.created", "response.queued", "response.in_progress"})
 
@@ -36,6 +39,22 @@ def _place(event: Mapping[str, Any]) -> Any:
     """Which item an event is about. llama.cpp sends only its id."""
     index = event.get("output_index")
     return event.get("item_id") or fields(event.get("item") or {}).get("id") if index is None else index
+
+
+def _moved(annotation: Json, whole: str, own: str) -> Json:
+    """An annotation of an attempt's `own` text, with its offsets in the `whole` text, which ends in the same way."""
+    offsets = (name for name in ("index", "start_index", "end_index") if isinstance(annotation.get(name), int))
+    return {**annotation, **{name: max(0, annotation[name] + len(whole) - len(own)) for name in offsets}}
+
+
+def put_whole_text(event: Any, text: str) -> None:
+    """Give a closing event, which has one attempt's text of a message, the text of all the attempts."""
+    found = fields(event)
+    items = fields(found.get("response") or {}).get("output") or [found.get("item") or {}]
+    parts = [found.get("part") or {}, *(part for item in items for part in fields(item).get("content") or ())]
+    texts = [part for part in parts if fields(part).get("type") == "output_text"]
+    for holder in [event] if found.get("type") == "response.output_text.done" else texts if len(texts) == 1 else ():
+        put(holder, text=text)
 
 
 class _Fold(base.Fold):
@@ -63,6 +82,11 @@ class _Splice(base.Splice):
         """The events that opened the item and the part that the caller has not had the end of."""
         self._parts: list[Json] = []
         self._text: list[str] = []
+        self._annotations: list[Json] = []
+        self._earlier_annotations = 0
+        """How many of the open part's annotations are from the attempts that were cut."""
+        self._unplaced: list[Json] = []
+        """This attempt's annotation events. Their offsets are known only once its text is complete."""
         self._places: dict[Any, Json | None] = {}
         """The index and id that each of this attempt's items takes. None drops it."""
         self._continued: Any = None
@@ -74,6 +98,7 @@ class _Splice(base.Splice):
     def resume(self, cut_usage: Usage, note: Json) -> None:
         super().resume(cut_usage, note)
         self._places, self._continued, self._unopened = {}, None, []
+        self._earlier_annotations, self._unplaced = len(self._annotations), []
 
     def sent(self, document: Json) -> None:
         kind = document.get("type", "")
@@ -86,7 +111,9 @@ class _Splice(base.Splice):
             self._items.append(document["item"])
             self._item = self._part = None
         elif kind.endswith("part.added"):
-            self._part, self._text = document, []
+            self._part, self._text, self._annotations, self._earlier_annotations = document, [], [], 0
+        elif kind == _ANNOTATION:
+            self._annotations.append(document["annotation"])
         elif kind.endswith("part.done"):
             self._parts.append(document["part"])
             self._part = None
@@ -124,7 +151,7 @@ class _Splice(base.Splice):
 
     def _open_item(self, event: Json, place: Any) -> Iterator[Json]:
         kind = event["item"]["type"]
-        if self._item and self._item["item"]["type"] == "message" and kind in _ITEM_CHANNELS:
+        if self._item and self._item["item"]["type"] == "message" and kind in _REPEATABLE:
             own = {"output_index": len(self._items), "item_id": self._item["item"]["id"]}
             own["content_index"] = (self._part or {}).get("content_index", len(self._parts))
             self._places[place] = own if kind == "message" else None
@@ -153,8 +180,17 @@ class _Splice(base.Splice):
         if kind == "response.output_item.done":
             yield from self._close_item(event["item"].get("status", "completed"))
         elif kind == "response.content_part.done":
-            yield {**event, "part": {**event["part"], "text": text}}
+            part = event["part"]
+            own = [_moved(note, text, part.get("text", text)) for note in part.get("annotations") or ()]
+            annotations = [*self._annotations[: self._earlier_annotations], *own]
+            yield {**event, "part": {**part, "text": text, **({"annotations": annotations} if annotations else {})}}
+        elif kind == _ANNOTATION:
+            self._unplaced.append(event)
         elif kind == "response.output_text.done":
+            while self._unplaced:
+                added = self._unplaced.pop(0)
+                annotation = _moved(added["annotation"], text, event["text"])
+                yield {**added, "annotation": annotation, "annotation_index": len(self._annotations)}
             yield {**event, "text": text}
         elif not (kind == "response.content_part.added" and self._part):
             yield event
@@ -165,7 +201,11 @@ class _Splice(base.Splice):
         opened, item, text = self._item, dict(self._item["item"]), "".join(self._text)
         is_summary = bool(self._part and "summary" in self._part["type"])
         if self._part:
-            part = {**self._part["part"], "text": text}
+            part = {
+                **self._part["part"],
+                "text": text,
+                **({"annotations": self._annotations} if self._annotations else {}),
+            }
             yield {**self._part, "type": self._part["type"].replace(".added", ".done"), "part": part}
         if item["type"] == "message":
             parts = self._parts or [{"type": "output_text", "text": text, "annotations": []}]
@@ -199,7 +239,7 @@ class Responses(base.Api):
             self._read_item({**fields(document["item"]), "content": None, "summary": None}, _place(document), sink)
         elif kind == "response.output_item.done":
             item = fields(document["item"])
-            if item.get("type") not in _CLIENT_CALLS and item.get("type") not in _ITEM_CHANNELS:
+            if item.get("type") not in _CLIENT_CALLS and item.get("type") not in _REPEATABLE:
                 sink.note_hosted_tool()
         elif kind in _ENDINGS:
             self._read_ending(fields(document["response"]), sink)
