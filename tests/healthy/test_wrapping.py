@@ -139,7 +139,10 @@ def test_repetition_that_was_accepted_is_read_from_the_cache(server):
 def test_a_model_that_passes_its_calls_on_keeps_their_usage(chat):
     class Router(BaseChatModel):
         inner: BaseChatModel
-        _llm_type = "router"
+
+        @property
+        def _llm_type(self):
+            return "router"
 
         def _generate(self, messages, stop=None, run_manager=None):
             return self.inner._generate(messages, stop)

@@ -15,7 +15,7 @@ from tests.recovery.test_transport import MESSAGES, REQUESTS
 from tests.recovery.test_wrong_cuts import SONG, singing
 from tests.support import protocols
 from tests.support.protocols import ENDPOINTS, Reply, frame, tokens
-from tests.support.samples import GOOD, LATE_LOOP, REST, assert_one_answer, going_on, loops_once, quoted_in
+from tests.support.samples import GOOD, LATE_LOOP, PROSE, REST, assert_one_answer, going_on, loops_once, quoted_in
 
 CHAT, RESPONSES, CLAUDE = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 

@@ -38,7 +38,7 @@ def oldest(folder):
     install = (sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", folder)
     run(*install, f".[{','.join(extras)}]", *pins, "--group", "test")
     skipped = ("--ignore", "tests/project/test_examples.py")  # They need the current agent frameworks.
-    run(folder / "bin" / "pytest", "--quiet", "--numprocesses", "auto", *skipped)
+    run(folder / "bin" / "pytest", "--quiet", "--numprocesses", "3", *skipped)
 
 
 if __name__ == "__main__":
