@@ -71,8 +71,7 @@ def calls(model, config=None):
     }
 
 
-# Older releases of LangChain never await the body of an error from aiohttp.
-@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings", "ignore:coroutine 'ClientResponse.json'")
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 @pytest.mark.parametrize("kind", REPLIES)
 async def test_every_entry_point(kind, any_model, server, service, caplog):
     async def seen(call):
