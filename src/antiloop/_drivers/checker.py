@@ -145,6 +145,8 @@ class Checker:
         return None
 
     def _check_pieces(self, item: Any) -> None:
+        if type(item) is str and not item and self._has_had_text and self._knows_format:
+            return  # A model that reasons sends a long run of these through a parser.
         self._kind = None
         if type(item) is RepetitionDetected:
             self._calls, self._snapshots = {}, {}  # What came so far has been discarded, and another attempt follows.

@@ -125,6 +125,7 @@ class _Retrying(Wrapper):
                 for chunk in chunks:
                     if call.releases(chunk):
                         yield chunk
+                        yield from chunks
                 break
         yield from call.held
 
