@@ -35,3 +35,9 @@ def test_equal_strings_from_elsewhere_are_a_loop_although_a_model_was_called():
 
     with pytest.raises(RepetitionError):
         list(guard_sync(stream()))
+
+
+def test_tokens_that_begin_like_snapshots_by_chance_are_still_checked():
+    with pytest.raises(RepetitionError) as cut:
+        list(guard_sync(["#", "##", "###", "####", *tokens(LOOP)]))
+    assert UNIT * 3 in cut.value.partial

@@ -6,12 +6,7 @@ already being judged at its source.
 
 import sys
 from collections import deque
-from collections.abc import (
-    Callable,
-    Hashable,
-    Iterable,
-    Mapping,
-)
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, get_args
@@ -34,6 +29,8 @@ ReadChunk = Callable[[Any], str | Mapping[ChannelName, str | None] | None]
 _SILENT_CHUNKS = 100
 _MAX_RESPONSES = 64
 _GROWTHS = 3
+_REVISABLE = 16
+"""How much of its text's end a parser may change, as when an escape becomes complete."""
 _CHANNEL_NAMES = get_args(ChannelName)
 
 
@@ -52,7 +49,10 @@ class _Snapshots:
             return text
         self._latest = text
         if self.are_certain:
-            return text[len(earlier) :]
+            if goes_on or (len(earlier) > 2 * _REVISABLE and text.startswith(earlier[:-_REVISABLE])):
+                return text[len(earlier) :]
+            self.are_certain, self._growths = False, 1  # Another text begins, which may come in either way.
+            return text
         self._growths += len(text) > len(earlier)
         self.are_certain, self.are_ruled_out = goes_on and self._growths > _GROWTHS, not goes_on
         return "" if text == earlier and is_judged(text) else text
@@ -73,6 +73,7 @@ class Checker:
         self._snapshots: dict[Hashable, _Snapshots] = {}
         self._item: Any = None
         self._kind: Any = None
+        """The type of the items that go on with `_latest`, or with a call that is judged at its source."""
         self._latest: Call | None = None
         self._text: Channel | None = None
         """Where the items go, if they are strings."""
