@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+import openai
 import pytest
 from langchain_core.output_parsers import StrOutputParser
 
-from antiloop import DetectorService, Ladder, Policy, RepetitionError, Sampling, retry_sync
+from antiloop import DetectorService, Ladder, Policy, RepetitionError, Sampling, retry_stream_sync, retry_sync
 from antiloop.langchain import with_loop_retry
 from antiloop.testing import ReplayChatModel
 from tests.support.protocols import Reply
@@ -97,3 +98,25 @@ def test_an_answer_that_goes_on_as_it_began_loses_no_copy(start, temperature, he
     model = with_loop_retry(MODELS["chat"](server.url, temperature=temperature))
     assert "".join(chunk.text for chunk in model.stream("x")) == f"{start}End."
     assert len(server.requests) > 1
+
+
+def test_a_greedy_stream_is_asked_from_the_start_and_else_goes_on_from_its_prefix(server):
+    def choose(body):
+        is_replay = len(server.requests) == 2
+        return Reply(GOOD) if is_replay else singing(server="llama.cpp")(body)
+
+    server.choose = choose
+    model = with_loop_retry(MODELS["chat"](server.url, temperature=0))
+    assert "".join(chunk.text for chunk in model.stream("x")) == SONG
+    assert [turns_of(body)[-1][0] for body in server.bodies] == ["user", "assistant", "user", "assistant"]
+
+
+def test_retry_stream_flags_every_prefix(server):
+    def open_stream(sampling):
+        messages = sampling.messages([{"role": "user", "content": "x"}])
+        return client.chat.completions.create(messages=messages, stream=True, **sampling.kwargs())
+
+    server.choose = singing(server="vllm")
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        list(retry_stream_sync(open_stream, sampling=Sampling(model="m")))
+    assert [body.get("continue_final_message") for body in server.bodies] == [None, True, True]

@@ -18,7 +18,7 @@ from antiloop._core.channel import TEXT_LIMIT
 from antiloop._core.events import RepetitionError
 from antiloop._core.joins import AskedJoin, Join, RestartedJoin
 from antiloop._core.providers import FLAGGED_PREFILL, PLAIN_PREFILL, Prefill, Provider
-from antiloop._core.retries import Retries
+from antiloop._core.retries import Retries, Setup
 from antiloop._core.sampling import Continuation
 from antiloop._detection.echo import Echo
 from antiloop._detection.loop import Loop
@@ -60,6 +60,15 @@ def _with_one_copy(text: str, period: int) -> str:
     return text
 
 
+def _is_better_replayed(continuation: Continuation, setup: Setup, loop: Loop | None) -> bool:
+    """Whether a stream should get its answer from the original request, whose reply must begin with the kept text."""
+    if loop and not continuation.text[: loop.onset].strip():
+        return True  # The text is nothing but copies, so going on and starting again look alike.
+    # A prefix is computed in other batches than its tokens were, which can tip a greedy model's count of copies.
+    is_short = len(continuation.text) < _MIN_KEPT_WHEN_PATIENT
+    return setup.sampling.temperature == 0 and (is_short or not continuation.prefill)
+
+
 def choose_prefill(resume: str, known: Prefill | None, provider: Provider) -> Prefill | None:
     """What `Ladder.resume` makes of what is known of the server."""
     if resume == "prefix":
@@ -83,6 +92,8 @@ class Recovery(Generic[Item]):
         self._holding: Holding = holding if live else "everything"
         self.is_resumable = resumable and retries.ladder.resume != "never"
         self._kept: dict[ChannelName, str] = {"text": "", "reasoning": ""}
+        self._after_replay: Continuation | None = None
+        """What to go on from if the model, asked from the start, does not write the kept text again."""
         self._dropped = ""
         """What the cut attempt wrote after the kept text."""
         self._clean = 0
@@ -325,17 +336,16 @@ class Recovery(Generic[Item]):
         text, used = self._kept["text"], len(self._kept["text"])
         reasoning = self._kept["reasoning"] if prefill and prefill.takes_reasoning and self.is_resumable else ""
         following = self.retries.following
-        # Writing the same text again is the surest join for a greedy model that takes no prefix. It is also the only
-        # sure one for a text that is nothing but copies, where going on and starting again look alike.
-        is_greedy = not prefill and following and following.sampling.temperature == 0
-        is_only_copies = loop and not text[: loop.onset].strip()
-        is_replayed = self._live and following and following.patient and (is_greedy or is_only_copies)
         if loop and following and not following.patient and not self.retries.is_resampling:
             text = _with_one_copy(text, loop.period)
-        if self._is_tool_call_cut or is_replayed or not (text.strip() or reasoning):
-            self.continuation = None
+        self.continuation = self._after_replay = None
+        if self._is_tool_call_cut or not (text.strip() or reasoning):
+            return
+        continuation = Continuation(text, prefill, reasoning, self.call.tokens_in(used + len(reasoning)))
+        if self._live and following and following.patient and _is_better_replayed(continuation, following, loop):
+            self._after_replay = continuation
         else:
-            self.continuation = Continuation(text, prefill, reasoning, self.call.tokens_in(used + len(reasoning)))
+            self.continuation = continuation
 
     def try_another_join(self, *, without_prefix: bool = False) -> bool:
         """After a bad join, or a continuation that the server has refused. False if the answer cannot be completed."""
@@ -347,5 +357,8 @@ class Recovery(Generic[Item]):
             return continuation is not None
         if self._failed_joins >= _JOIN_TRIES or (without_prefix and not (continuation and continuation.prefill)):
             return False
+        if continuation is None and self._after_replay:
+            self.continuation = self._after_replay
+            return self.retries.repeat()
         self.continuation = replace(continuation or Continuation(self._kept["text"], None), prefill=None, reasoning="")
         return without_prefix or self.retries.repeat()

@@ -19,7 +19,7 @@ from antiloop._core.service import DetectorService, await_listeners, wait_for_li
 from antiloop._drivers.checker import Checker, ReadChunk
 from antiloop._drivers.guard import Guard, SyncGuard
 from antiloop._errors import check_type, logger
-from antiloop._formats.base import fields
+from antiloop._formats.base import Json, fields
 from antiloop._formats.responses import put_whole_text
 
 T = TypeVar("T")
@@ -220,6 +220,7 @@ class _StreamAttempts:
     def __init__(self, scope: Scope, retries: Retries, read: ReadChunk | None) -> None:
         self.scope, self.retries, self.read = scope, retries, read
         self.recovery: Recovery[Any] | None = None
+        self.first_body: Json = {}
         self.kept: list[Any] | None = None
         """The last chunks of a cut attempt, if the next one goes on from it."""
 
@@ -314,5 +315,7 @@ class _ResumingChecker(Checker):
         header = next((response.headers.get("server", "") for response in reversed(self.responses)), "")
         first = None if isinstance(self._first, str) else fields(self._first)
         server = "ollama" if provider == "ollama" else server_of(request.url if request else "", header, first)
-        known = prefill_of(server, api.provider if api else provider, request.body if request else {})
+        # A later request has the flags that were added for the prefix, which would pass for the caller's own.
+        self._attempts.first_body = body = self._attempts.first_body or (request.body if request else {})
+        known = prefill_of(server, api.provider if api else provider, body)
         return choose_prefill(self._attempts.retries.ladder.resume, known, provider)
