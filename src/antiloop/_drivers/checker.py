@@ -66,6 +66,8 @@ class Checker:
             raise TypeError(f"read must be a function of one chunk, not {type(read).__name__}")
         self.scope = scope
         self.stream: object = None
+        self.is_needed = True
+        """False once the rest of the stream is known to be one model call that is judged at its source."""
         self._responses: deque[Any] = deque(maxlen=_MAX_RESPONSES)
         self.read: Callable[[Any, Sink], bool] = partial(_read_with, read) if read else formats.read
         self._knows_format = read is None
@@ -201,6 +203,7 @@ class Checker:
         self._is_message = self._knows_format and hasattr(item, "additional_kwargs")
         # The type of a dict says nothing of what it holds, and only a model's own chunks say which is their last.
         if hasattr(item, "chunk_position") if self._is_message else not (self._knows_format and isinstance(item, dict)):
+            self.is_needed = call is not None or not internals.is_one_model_call(self.stream)
             self._kind, self._latest, self._message_id = type(item), call, item.id if self._is_message else None
             self._text = (
                 call.channels.get((0, "text")) if call and self._knows_format and isinstance(item, str) else None

@@ -158,7 +158,7 @@ async def _guarded_chunks(unopened: list[Any], checker: Checker) -> AsyncGenerat
     try:
         chunks = aiter(stream)
         advance = chunks.__anext__
-        while True:
+        while checker.is_needed:
             # An event loop that is run afresh for each chunk puts its own hook back each time.
             if sys.get_asyncgen_hooks().firstiter is not hook:
                 hook.release()
@@ -182,6 +182,14 @@ async def _guarded_chunks(unopened: list[Any], checker: Checker) -> AsyncGenerat
             else:
                 for item in released:
                     yield item
+        else:
+            cancellation = Cancellation()
+            async for chunk in chunks:
+                if cancellation.is_requested():
+                    cancellation.deliver()
+                yield chunk
+                if cancellation.is_requested():
+                    cancellation.forget()
         for item in checker.finish():
             yield item
     except BaseException as error:
@@ -203,7 +211,7 @@ def _guarded_chunks_sync(unopened: list[Any], checker: Checker) -> Generator[Any
     checker.start(stream)
     try:
         chunks = iter(stream)
-        while True:
+        while checker.is_needed:
             token = current_scope.set(scope)
             try:
                 chunk = next(chunks)
@@ -215,6 +223,9 @@ def _guarded_chunks_sync(unopened: list[Any], checker: Checker) -> Generator[Any
                 yield chunk
             else:
                 yield from released
+        else:
+            for chunk in chunks:
+                yield chunk
         yield from checker.finish()
     except BaseException as error:
         close_sync(*checker.responses, *scope.own_runs)

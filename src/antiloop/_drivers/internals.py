@@ -105,6 +105,11 @@ def response_of_stream(stream: Any) -> Any:
     return response if library_of(response) else None
 
 
+def is_one_model_call(stream: Any) -> bool:
+    """Whether this is a LangChain chat model's own stream, as against that of a chain, which may call further ones."""
+    return getattr(stream, "__qualname__", None) in ("BaseChatModel.astream", "BaseChatModel.stream")
+
+
 def has_producer(stream: Any) -> bool:
     """Whether this is a chat model's stream of version 3 events, which a task of its own fills."""
     return hasattr(stream, "_producer_task")
