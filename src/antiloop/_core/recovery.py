@@ -64,7 +64,7 @@ def _is_better_replayed(continuation: Continuation, setup: Setup, loop: Loop | N
     """Whether a stream should get its answer from the original request, whose reply must begin with the kept text."""
     if loop and not continuation.text[: loop.onset].strip():
         return True  # The text is nothing but copies, so going on and starting again look alike.
-    # A prefix is computed in other batches than its tokens were, which can tip a greedy model's count of copies.
+    # A prefix is computed in other batches than its tokens were, which may tip a greedy model's count of copies.
     is_short = len(continuation.text) < _MIN_KEPT_WHEN_PATIENT
     return setup.sampling.temperature == 0 and (is_short or not continuation.prefill)
 

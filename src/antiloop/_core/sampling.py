@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 
 from antiloop._core.providers import DIALECTS, Prefill, Provider, is_locked, note_joins
+from antiloop._detection.text.condense import join_surrogates
 
 ALIASES: Mapping[str, tuple[str, ...]] = {
     "temperature": ("temperature",),
@@ -172,18 +173,13 @@ def next_messages(messages: Sequence[Any], sampling: Sampling, continuation: Con
     if continuation is None:
         return [*history, prefill] if prefill else history
     # Anthropic refuses a prefix that ends in whitespace, and llama.cpp doubles it.
-    kept, kind = _paired(continuation.text.rstrip()), "output_text" if is_responses else "text"
+    kept, kind = join_surrogates(continuation.text.rstrip()), "output_text" if is_responses else "text"
     answer = _extended(prefill or {"role": "assistant"}, "", kept, kind)
     if continuation.prefill is None:
-        return [*history, answer, {"role": "user", "content": _paired(continuation.request)}]
+        return [*history, answer, {"role": "user", "content": join_surrogates(continuation.request)}]
     if continuation.reasoning:
         answer["reasoning_content"] = continuation.reasoning
     return [*history, {**answer, **continuation.prefill.message}]
-
-
-def _paired(text: str) -> str:
-    """An emoji may have come as two tokens, each with half of a surrogate pair, and SDKs refuse to send halves."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _last_role(messages: Sequence[Any]) -> object:

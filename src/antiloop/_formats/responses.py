@@ -41,6 +41,10 @@ def _place(event: Mapping[str, Any]) -> Any:
     return event.get("item_id") or fields(event.get("item") or {}).get("id") if index is None else index
 
 
+def _finished_part(part: Json, text: str, annotations: list[Json]) -> Json:
+    return {**part, "text": text, **({"annotations": annotations} if annotations else {})}
+
+
 def _moved(annotation: Json, whole: str, own: str) -> Json:
     """An annotation of an attempt's `own` text, with its offsets in the `whole` text, which ends in the same way."""
     offsets = (name for name in ("index", "start_index", "end_index") if isinstance(annotation.get(name), int))
@@ -183,7 +187,7 @@ class _Splice(base.Splice):
             part = event["part"]
             own = [_moved(note, text, part.get("text", text)) for note in part.get("annotations") or ()]
             annotations = [*self._annotations[: self._earlier_annotations], *own]
-            yield {**event, "part": {**part, "text": text, **({"annotations": annotations} if annotations else {})}}
+            yield {**event, "part": _finished_part(part, text, annotations)}
         elif kind == _ANNOTATION:
             self._unplaced.append(event)
         elif kind == "response.output_text.done":
@@ -201,11 +205,7 @@ class _Splice(base.Splice):
         opened, item, text = self._item, dict(self._item["item"]), "".join(self._text)
         is_summary = bool(self._part and "summary" in self._part["type"])
         if self._part:
-            part = {
-                **self._part["part"],
-                "text": text,
-                **({"annotations": self._annotations} if self._annotations else {}),
-            }
+            part = _finished_part(self._part["part"], text, self._annotations)
             yield {**self._part, "type": self._part["type"].replace(".added", ".done"), "part": part}
         if item["type"] == "message":
             parts = self._parts or [{"type": "output_text", "text": text, "annotations": []}]

@@ -37,9 +37,13 @@ def unescape(text: str) -> str:
         return text
     if "\\u" in text:
         text = text.encode("raw_unicode_escape").decode("raw_unicode_escape", "ignore")
-        # Emoji are escaped as two halves, which this joins.
-        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = join_surrogates(text)
     return text.replace("\\n", "\n").replace("\\t", "\t").replace("\\r", "\r")
+
+
+def join_surrogates(text: str) -> str:
+    """An emoji may be escaped, or streamed, as the two halves of a surrogate pair. SDKs refuse to send halves."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def mark_list_numbers(plain: str) -> str:
